@@ -1,0 +1,76 @@
+"""Tensors that are known before a run.
+
+A constant's `key` names its contents without holding them. Large constants that derive from others
+(folded weights) are computed only on demand, and get the same key each time a model is read at a
+new size. That is how plans share packed weights, with no folding or packing done twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from fissile.ir.op import Op
+from fissile.ir.types import Array, TensorType
+
+SMALL_BYTES = 4096
+"""Up to this size a constant is computed at once, and known by its bytes."""
+
+
+class Constant:
+    """An immutable tensor. Equal keys mean equal contents."""
+
+    __slots__ = ("_array", "_compute", "key")
+
+    def __init__(self, key: Hashable, compute: Callable[[], Array]) -> None:
+        self.key = key
+        self._compute: Callable[[], Array] | None = compute
+        self._array: Array | None = None
+
+    @staticmethod
+    def of(array: Array) -> Constant:
+        small = array.nbytes <= SMALL_BYTES
+        key = (array.dtype.str, array.shape, array.tobytes()) if small else object()
+        return Constant(key, lambda: array)
+
+    @staticmethod
+    def derive(op: Op, inputs: Sequence[Constant], result: TensorType) -> Constant:
+        def compute() -> Array:
+            with np.errstate(all="ignore"):
+                return np.asarray(op.evaluate(*(x.array for x in inputs)))
+
+        if result.nbytes <= SMALL_BYTES:
+            return Constant.of(compute())
+        key = _Derivation(op, tuple(x.key for x in inputs))
+        derived = Constant(key, compute)
+        if key.depth % 32 == 0:  # keeps the recursion shallow when a long chain is evaluated
+            _ = derived.array
+        return derived
+
+    @property
+    def array(self) -> Array:
+        """The contents, which may be a view with any strides. Never write to them."""
+        if self._compute is not None:
+            self._array, self._compute = self._compute(), None
+        assert self._array is not None
+        return self._array
+
+
+class _Derivation:
+    """A key that says how a constant is made. Its hash is kept, since derivations nest."""
+
+    __slots__ = ("_hash", "depth", "parts")
+
+    def __init__(self, op: Op, inputs: tuple[Hashable, ...]) -> None:
+        self.parts = (op, inputs)
+        self.depth: int = 1 + max(
+            (k.depth for k in inputs if isinstance(k, _Derivation)), default=0
+        )
+        self._hash = hash(self.parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Derivation) and self.parts == other.parts

@@ -1,0 +1,147 @@
+"""Graphs: immutable, typed, in execution order, and with one output for each node."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fissile.ir.access import Access
+from fissile.ir.constant import Constant
+from fissile.ir.op import Op
+from fissile.ir.types import Array, DType, Shape, TensorType
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor in a graph: an input, a constant, or the output of `producer`."""
+
+    name: str
+    type: TensorType
+    producer: Node | None = None
+    constant: Constant | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def array(self) -> Array:
+        """The contents of a constant."""
+        assert self.constant is not None, f"{self.name} is not a constant"
+        return self.constant.array
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name!r} {self.type}>"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One use of an op."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    output: Value
+    names: tuple[str, ...]
+    """The nodes of the user's model whose work this does. Never empty."""
+    device: str | None = None
+    """The target that it must run on, if it can."""
+    reason: str = ""
+    """For the report: why a pass added this node, or left it as it is."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        return tuple(x.type for x in self.inputs)
+
+    @cached_property
+    def access(self) -> Access:
+        return self.op.access(*self.types)
+
+    @cached_property
+    def macs(self) -> int:
+        return self.op.macs(*self.types)
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name!r} {self.op.name}>"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A run of nodes that was split along one axis. The tuples have one entry for each piece."""
+
+    axis: str
+    sizes: tuple[int, ...]
+    overlap_before: tuple[int, ...]
+    overlap_after: tuple[int, ...]
+    devices: tuple[str, ...]
+    nodes: tuple[str, ...]
+    added_macs: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A network with fixed shapes. Make one with `fissile.Builder` or `fissile.read`."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, Value]
+    states: Mapping[str, str] = field(default_factory=dict)
+    """Input name to output name, for the tensors that the runtime feeds back and users never see.
+
+    A state starts as real zero: its zero point, if it is quantised.
+    """
+    cuts: tuple[Cut, ...] = ()
+
+    @cached_property
+    def _consumers(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                found.setdefault(value, []).append(node)
+        return found
+
+    @cached_property
+    def _output_values(self) -> frozenset[Value]:
+        return frozenset(self.outputs.values())
+
+    def consumers(self, value: Value) -> list[Node]:
+        """The nodes that read `value`, each once, in order."""
+        return self._consumers.get(value, [])
+
+    def is_output(self, value: Value) -> bool:
+        return value in self._output_values
+
+    def sole_consumer(self, value: Value) -> Node | None:
+        """The only node that reads `value`, if nothing else needs it."""
+        readers = self.consumers(value)
+        return readers[0] if len(readers) == 1 and not self.is_output(value) else None
+
+    @property
+    def macs(self) -> int:
+        return sum(node.macs for node in self.nodes)
+
+    def __str__(self) -> str:
+        from fissile.ir.printer import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes>"
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language."""
+        from fissile.ir.printer import as_dot
+
+        return as_dot(self)

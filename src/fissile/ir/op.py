@@ -1,0 +1,79 @@
+"""What every op says about itself."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fissile.errors import ModelError
+from fissile.ir.access import Access, Region, Whole
+from fissile.ir.types import Array, TensorType
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    """One pure function from tensors to one tensor, in logical axes.
+
+    Subclasses name their inputs; `infer`, `access` and `macs` take their types, in order. Two laws
+    hold: `evaluate` gives the type that `infer` says, and the op from `restrict`, evaluated on just
+    the intervals that `access` names, gives that region of the whole result.
+    """
+
+    @abstractmethod
+    def infer(self, *inputs: Any, **_: Any) -> TensorType:
+        """The row-major output type. Raises `ModelError` if the inputs do not suit."""
+
+    @abstractmethod
+    def evaluate(self, *inputs: Any, **_: Any) -> Array:
+        """Plain NumPy: the oracle and the constant folder."""
+
+    def access(self, *inputs: Any, **_: Any) -> Access:
+        """How each input axis is read. By default all of it is, and the op cannot be cut."""
+        return tuple((Whole(),) * x.rank for x in inputs)
+
+    def restrict(self, region: Region, inputs: Sequence[TensorType]) -> Op:
+        """The op that computes `region`, which is not empty and respects `grains`."""
+        return self
+
+    def partials(self, inputs: Sequence[TensorType]) -> Partials | None:
+        """How to compute this from pieces of its `Reduced` axes, if that can be done."""
+        return None
+
+    def macs(self, *inputs: Any, **_: Any) -> int:
+        """Multiply-adds of the direct algorithm."""
+        return 0
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+
+@dataclass(frozen=True)
+class Partials:
+    """`finish(combine(piece(first part), piece(second part), ...))` equals the whole op."""
+
+    piece: Op
+    combine: Op
+    """Elementwise, of two inputs, and associative."""
+    finish: Op | None = None
+
+
+@dataclass(frozen=True)
+class View(Op):
+    """An op that only renames elements, so that its result can share its input's memory."""
+
+    @abstractmethod
+    def locate(self, x: TensorType, strides: Sequence[int]) -> tuple[int, tuple[int, ...]] | None:
+        """The result's offset and strides, given the input's, or None if there are no such."""
+
+    def inverse(self, x: TensorType) -> View | None:
+        """The view that gives the input back, if the result holds all of it."""
+        return None
+
+
+def require(condition: object, message: str) -> None:
+    """For `infer`: refuses inputs that do not suit an op."""
+    if not condition:
+        raise ModelError(message)
