@@ -20,7 +20,7 @@ class TensorInfo:
 
 
 class Source(ABC):
-    """Large constants are made once, so that the graphs of all sizes share them (`Constant.key`)."""
+    """Large constants are made once, so that graphs of all sizes share them (`Constant.key`)."""
 
     inputs: Mapping[str, TensorInfo]
     """In the file's order, without initializers and states."""

@@ -273,7 +273,7 @@ def needed(maps: Sequence[AxisMap], shape: Sequence[int], region: Region) -> Reg
 
 
 def grains(access: Access, output: Sequence[int]) -> tuple[int, ...]:
-    """For each output axis, the multiple at which it may be cut: its size, if nothing follows it."""
+    """For each output axis, the multiple at which it may be cut: its size, if none follows it."""
     found: dict[int, int] = {}
     for maps in access:
         for rule in maps:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -67,7 +68,7 @@ class Conv(Convolution):
     def evaluate(self, x: Array, w: Array) -> Array:
         weights = centred(w, self.weight_zero)
         taps = self.taps(centred(x, self.input_zero), w.shape[2:], 0)
-        sums = sum(self._mix(seen, weights[(..., *tap)]) for tap, seen in taps)
+        sums = reduce(np.add, (self._mix(seen, _tap(weights, tap)) for tap, seen in taps))
         return from_sums(np.asarray(sums), accumulator(x.dtype, w.dtype))
 
     def access(self, x: TensorType, w: TensorType) -> Access:
@@ -99,15 +100,13 @@ class ConvTranspose(Convolution):
         extents = self._uncropped(x.shape[2:], w.shape[2:])
         full = np.zeros((len(x), len(w), *extents), source.dtype)
         for tap in np.ndindex(*w.shape[2:]):
-            full[(..., *self.tap_slices(tap, x.shape[2:]))] += self._mix(
-                source, weights[(..., *tap)]
-            )
+            full[self.tap_index(tap, x.shape[2:])] += self._mix(source, _tap(weights, tap))
         grown = np.pad(full, [(0, 0), (0, 0), *((max(-b, 0), max(-a, 0)) for b, a in self.pads)])
         crop = (
             slice(max(before, 0), n - max(after, 0))
             for n, (before, after) in zip(grown.shape[2:], self.pads, strict=True)
         )
-        return from_sums(grown[(..., *crop)], accumulator(x.dtype, w.dtype))
+        return from_sums(grown[(slice(None), slice(None), *crop)], accumulator(x.dtype, w.dtype))
 
     def access(self, x: TensorType, w: TensorType) -> Access:
         return self._access(w, self._scatters(w))
@@ -133,3 +132,7 @@ class ConvTranspose(Convolution):
     def _uncropped(self, extents: Sequence[int], kernel: tuple[int, ...]) -> list[int]:
         windows = self.windows(kernel)
         return [(n - 1) * v.stride + v.span for n, v in zip(extents, windows, strict=True)]
+
+
+def _tap(weights: Array, tap: tuple[int, ...]) -> Array:
+    return np.asarray(np.moveaxis(weights, (0, 1), (-2, -1))[tap])

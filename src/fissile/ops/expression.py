@@ -48,6 +48,15 @@ class Fn(Enum):
     ERF = auto()
     SIN = auto()
     COS = auto()
+    TAN = auto()
+    ASIN = auto()
+    ACOS = auto()
+    ATAN = auto()
+    SINH = auto()
+    COSH = auto()
+    ASINH = auto()
+    ACOSH = auto()
+    ATANH = auto()
     FLOOR = auto()
     CEIL = auto()
     ROUND = auto()
@@ -70,7 +79,7 @@ COMPARISONS = frozenset({Fn.EQUAL, Fn.LESS, Fn.LESS_EQUAL})
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
-    """A node of an expression. Python's operators build more; numbers take the other side's type."""
+    """A node of an expression. Operators build more, and numbers take the other side's type."""
 
     fn: Fn
     dtype: DType
@@ -261,6 +270,15 @@ _NUMPY: dict[Fn, Callable[..., Any]] = {
     Fn.ERF: _erf,
     Fn.SIN: np.sin,
     Fn.COS: np.cos,
+    Fn.TAN: np.tan,
+    Fn.ASIN: np.arcsin,
+    Fn.ACOS: np.arccos,
+    Fn.ATAN: np.arctan,
+    Fn.SINH: np.sinh,
+    Fn.COSH: np.cosh,
+    Fn.ASINH: np.arcsinh,
+    Fn.ACOSH: np.arccosh,
+    Fn.ATANH: np.arctanh,
     Fn.FLOOR: np.floor,
     Fn.CEIL: np.ceil,
     Fn.ROUND: np.rint,

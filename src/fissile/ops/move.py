@@ -91,7 +91,7 @@ class Pad(Op):
             case Border.CONSTANT:
                 return np.where((at >= 0) & (at < extent), at, extent)
             case Border.EDGE:
-                return np.clip(at, 0, extent - 1)
+                return np.asarray(np.clip(at, 0, extent - 1))
             case Border.WRAP:
                 return at % extent
             case Border.REFLECT:

@@ -45,7 +45,7 @@ class Coordinates(Enum):
 
 @dataclass(frozen=True)
 class Sampling:
-    """How one axis of `source` elements becomes one of `target`. Taps past an edge read the edge."""
+    """How one axis of `source` elements becomes one of `target`. Taps past an edge read it."""
 
     source: int
     target: int
@@ -105,7 +105,7 @@ class Sampling:
 
     def _filter(self, distance: Array) -> Array:
         if self.interpolation is Interpolation.LINEAR:
-            return np.maximum(1 - distance, 0)
+            return np.asarray(np.maximum(1 - distance, 0))
         a, d = self.cubic, distance
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a
         return np.where(d <= 1, near, np.where(d < 2, far, 0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -95,7 +96,7 @@ class Reshape(View):
         if x.size == 0:
             return 0, dense_strides(self.shape, tuple(range(len(self.shape))))
         for before, after in matching_axes(x.shape, self.shape):
-            for outer, inner in zip(before, before[1:], strict=False):
+            for outer, inner in pairwise(before):
                 if strides[outer] != strides[inner] * x.shape[inner]:
                     return None
             step = strides[before[-1]]

@@ -53,11 +53,12 @@ class Sliding(Op):
         positions = self.positions(x.shape, kernel)
         padded = np.pad(x, ((0, 0), (0, 0), *self.pads), constant_values=fill)
         for tap in np.ndindex(*kernel):
-            yield tap, padded[(..., *self.tap_slices(tap, positions))]
+            yield tap, padded[self.tap_index(tap, positions)]
 
-    def tap_slices(self, tap: Sequence[int], counts: Sequence[int]) -> tuple[slice, ...]:
+    def tap_index(self, tap: Sequence[int], counts: Sequence[int]) -> tuple[slice, ...]:
         axes = zip(tap, self.dilations, self.strides, counts, strict=True)
-        return tuple(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes)
+        spatial = (slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes)
+        return (slice(None), slice(None), *spatial)
 
 
 def same_pads(
@@ -67,7 +68,7 @@ def same_pads(
     dilations: Sequence[int],
     extra_before: bool = False,
 ) -> Pads:
-    """The padding that gives ceil(extent / stride) outputs. An odd element goes after by default."""
+    """The padding that gives ceil(extent / stride) outputs. By default an odd one goes after."""
     pads = []
     for n, k, s, d in zip(extents, kernel, strides, dilations, strict=True):
         total = max((-(-n // s) - 1) * s + (k - 1) * d + 1 - n, 0)
