@@ -152,10 +152,11 @@ class Transposed(Follows):
 
     def interval(self, wanted: Interval, extent: int) -> Interval:
         bounds = self.bounds(extent)
-        return Interval(bounds.start(wanted.start), bounds.stop(wanted.stop, extent)).clamp(extent)
+        return Interval(bounds.start(wanted.start), bounds.stop(wanted.stop, extent))
 
     def bounds(self, extent: int) -> Bounds:
-        low = self.before - (self.size - 1) * self.dilation + self.stride - 1
+        # An output in a gap between two inputs counts as reading the earlier, so none is empty.
+        low = self.before + min(self.stride - 1 - (self.size - 1) * self.dilation, 0)
         return Bounds(1, self.stride, low, self.before, extent - 1, 1)
 
 
