@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
+from fissile.errors import InputError
 from fissile.ir.graph import Graph
-from fissile.ir.types import DType, Quantization, Shape
+from fissile.ir.types import Array, DType, Quantization, Shape
+
+UNNAMED = "?"
+"""A symbolic size that has no name, and so is tied to no other."""
+
+Resolve: TypeAlias = Callable[[Graph], Mapping[str, Array]]
+"""Runs the first part of a model on the current feeds, and returns that part's outputs."""
+
+
+class NeedsData(InputError):
+    """A shape or a branch depends on the inputs' values, and `trace` was given no `resolve`."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +29,8 @@ class TensorInfo:
     shape: tuple[int | str, ...]
     dtype: DType
     quantization: Quantization | None = None
+    ranked: bool = True
+    """False if the model does not even declare a rank. `shape` is then empty."""
 
 
 class Source(ABC):
@@ -27,8 +41,14 @@ class Source(ABC):
     outputs: Mapping[str, TensorInfo]
 
     @abstractmethod
-    def trace(self, shapes: Mapping[str, Shape]) -> Graph:
-        """The graph for these shapes: one for each of `inputs`, already checked against it."""
+    def trace(self, shapes: Mapping[str, Shape], resolve: Resolve | None = None) -> Graph:
+        """The graph for these shapes: one for each of `inputs`, already checked against it.
+
+        Where a shape or a branch depends on data, `resolve` is handed a graph that has all of the
+        model's inputs and computes that value, and tracing goes on with its answer as a constant.
+        Each such graph is a guard: the result holds for all feeds on which every guard, in order,
+        gives the same answer. The graphs of one trace share their nodes.
+        """
 
 
 class GraphSource(Source):
@@ -47,5 +67,5 @@ class GraphSource(Source):
             if name not in graph.states.values()
         }
 
-    def trace(self, shapes: Mapping[str, Shape]) -> Graph:
+    def trace(self, shapes: Mapping[str, Shape], resolve: Resolve | None = None) -> Graph:
         return self._graph

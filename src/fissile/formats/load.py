@@ -1,0 +1,152 @@
+"""From what a user gave to a `Source`, and from the sizes given to the shapes of its inputs."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from fissile.errors import InputError, ModelError
+from fissile.formats.source import UNNAMED, GraphSource, Source, TensorInfo
+from fissile.ir.graph import Graph
+from fissile.ir.types import Shape
+
+_EXPORT = "export it to ONNX or TFLite first"
+_PYTORCH = "is a PyTorch checkpoint\n  export the model with torch.onnx.export first"
+_LOOKALIKES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model\n  run `git lfs pull`",
+    b"/annex/objects/": "is a git-annex pointer, not the model\n  run `git annex get`",
+    b"\x80\x02": _PYTORCH,
+    b"\x80\x04": f"is a Python pickle\n  {_EXPORT}",
+    b"\x80\x05": f"is a Python pickle\n  {_EXPORT}",
+    b"\x89HDF": f"is an HDF5 file, as Keras writes\n  {_EXPORT}",
+    b"GGUF": f"is a GGUF file\n  {_EXPORT}",
+    b"\x1f\x8b": "is compressed with gzip\n  unpack it first",
+    b"\x93NUMPY": "is a NumPy array, not a model",
+    b"\x89PNG": "is an image, not a model",
+    b"\xff\xd8\xff": "is an image, not a model",
+    b"<!DOCTYPE": "is a web page, not a model\n  download the raw file",
+    b"<!doctype": "is a web page, not a model\n  download the raw file",
+}
+
+
+def load(source: object) -> Source:
+    """Parses a path, bytes, an `onnx.ModelProto` or a `Graph`. The content tells the format."""
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, Graph):
+        return GraphSource(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(bytes(source), "the model", None)
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.fsdecode(source))
+        return _parse(_contents(path), repr(str(path)), path.absolute().parent)
+    if type(source).__name__ == "ModelProto" and hasattr(source, "SerializeToString"):
+        # Through bytes, so that the caller may go on changing the model.
+        return _parse(source.SerializeToString(), "the model", None)
+    raise InputError(
+        "a model is a path, bytes, an onnx.ModelProto or a fissile.Graph, "
+        f"not {type(source).__name__}"
+    )
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            models = sorted(p.name for p in path.iterdir() if p.suffix in (".onnx", ".tflite"))
+            hint = f"\n  it holds {', '.join(models[:5])}" if models else ""
+            raise ModelError(f"{str(path)!r} is a folder, not a model{hint}")
+        if path.is_char_device():
+            raise ModelError(f"{str(path)!r} is a device, not a model")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise ModelError(f"the model {str(path)!r} does not exist") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ModelError(f"cannot read the model {str(path)!r}: {reason}") from None
+
+
+def _parse(data: bytes, label: str, folder: Path | None) -> Source:
+    if data[4:8] == b"TFL3":
+        from fissile.formats.tflite.read import TFLiteSource
+
+        return TFLiteSource(data)
+    if fault := _lookalike(data):
+        raise ModelError(f"{label} {fault}")
+    from fissile.formats.onnx.read import OnnxSource
+
+    return OnnxSource(data, folder, label)
+
+
+def _lookalike(data: bytes) -> str | None:
+    """What is wrong with a file that is often mistaken for a model."""
+    if not data:
+        return "is empty"
+    if data.startswith(b"PK\x03\x04"):
+        return _PYTORCH if b"data.pkl" in data[:4096] else "is a zip archive\n  unpack it first"
+    if data[4:8] == b"ORTM":
+        return "is in ONNX Runtime's own format\n  use the .onnx file that it was made from"
+    if data[4:10] == b'\0\0\0\0{"':
+        return f"is a safetensors file, which holds weights but no graph\n  {_EXPORT}"
+    return next((fault for magic, fault in _LOOKALIKES.items() if data.startswith(magic)), None)
+
+
+def resolve_shapes(source: Source, shapes: Mapping[str, Iterable[int]] | None) -> dict[str, Shape]:
+    """A shape for every input: as given, or else as declared.
+
+    A symbolic size is what another input's shape makes it, or else 1 if it leads. Shapes that are
+    given may disagree on a symbol, since exporters reuse symbols for unrelated sizes.
+    """
+    if not isinstance(shapes, Mapping | None):
+        raise InputError(f"shapes must map the names of inputs to shapes, not be {shapes!r}")
+    given = {name: _checked(source, name, shape) for name, shape in (shapes or {}).items()}
+    symbols = {
+        symbol: size
+        for name, shape in given.items()
+        for symbol, size in zip(source.inputs[name].shape, shape, strict=False)
+        if isinstance(symbol, str) and symbol != UNNAMED
+    }
+    return {
+        name: given[name] if name in given else _completed(name, info, symbols)
+        for name, info in source.inputs.items()
+    }
+
+
+def _checked(source: Source, name: str, shape: Iterable[int]) -> Shape:
+    if name not in source.inputs:
+        known = ", ".join(map(repr, source.inputs)) or "none"
+        raise InputError(f"the model has no input {name!r}\n  its inputs are {known}")
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise InputError(f"the shape of {name!r} must be whole numbers, not {shape!r}") from None
+    if min(sizes, default=0) < 0:
+        raise InputError(f"the shape of {name!r} has a negative size: {_text(sizes)}")
+    info = source.inputs[name]
+    fits = len(sizes) == len(info.shape) and all(
+        isinstance(declared, str) or declared == size
+        for declared, size in zip(info.shape, sizes, strict=True)
+    )
+    if info.ranked and not fits:
+        raise InputError(f"input {name!r} needs the shape {_text(info.shape)}, not {_text(sizes)}")
+    return sizes
+
+
+def _completed(name: str, info: TensorInfo, symbols: Mapping[str, int]) -> Shape:
+    sizes = [
+        symbols.get(size, size if axis else 1) if isinstance(size, str) else size
+        for axis, size in enumerate(info.shape)
+    ]
+    known = tuple(size for size in sizes if isinstance(size, int))
+    if info.ranked and len(known) == len(sizes):
+        return known
+    declared = f"the symbolic shape {_text(info.shape)}" if info.ranked else "no declared shape"
+    example = ",".join(map(str, sizes)) or "1,3,224,224"
+    raise InputError(
+        f"input {name!r} has {declared}\n  give its sizes with shapes= or --shape {name}={example}"
+    )
+
+
+def _text(shape: Iterable[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

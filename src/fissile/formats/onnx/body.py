@@ -1,0 +1,270 @@
+"""Graphs and functions decoded from protobuf once, so that tracing them again is quick."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
+
+from fissile.errors import ModelError, UnsupportedError
+from fissile.formats.onnx.functions import standard_function, standard_schema
+from fissile.formats.onnx.registry import NEWEST_OPSET, Rule, find_rule
+from fissile.formats.onnx.tensors import Stored, read_sparse, read_tensor
+from fissile.ir.types import FLOAT32, INT64, TensorType
+
+MAX_NESTING = 32
+MAX_NODES = 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One node. It has a rule, or calls a local function, or else is one of ONNX's functions."""
+
+    name: str
+    op_type: str
+    opset: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    rule: Rule | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    function: Body | None = None
+    proto: NodeProto | None = None
+
+    @property
+    def reads(self) -> list[str]:
+        """Its inputs, and what its subgraphs take from the graph around them."""
+        bodies = (value for value in self.attributes.values() if isinstance(value, Body))
+        return [*filter(None, self.inputs), *(name for body in bodies for name in body.captures)]
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.op_type})"
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A graph, a subgraph or a function. Its steps are in an order in which they can run."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    constants: Mapping[str, Stored]
+    steps: tuple[Step, ...]
+    captures: tuple[str, ...]
+    """The names that it reads and does not define."""
+    proto: GraphProto | None = None
+
+
+@dataclass(frozen=True)
+class Parser:
+    """Decodes the nodes of one scope. `missing` collects what is not supported, over all scopes."""
+
+    opsets: Mapping[str, int]
+    folder: Path | None = None
+    functions: Mapping[tuple[str, str, str], FunctionProto] = field(default_factory=dict)
+    bindings: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """The attributes of the node that calls this function."""
+    depth: int = 0
+    missing: dict[str, list[str]] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=lambda: [0])
+    """The nodes decoded so far, which nested functions can make exponentially many."""
+
+    def graph(self, graph: GraphProto, raw: Mapping[int, memoryview] | None = None) -> Body:
+        constants = {
+            tensor.name: read_tensor(tensor, self.folder, (raw or {}).get(position))
+            for position, tensor in enumerate(graph.initializer)
+        }
+        for sparse in graph.sparse_initializer:
+            constants[sparse.values.name] = read_sparse(sparse, self.folder)
+        inputs = [x.name for x in graph.input if x.name not in constants]
+        body = self._body(inputs, [x.name for x in graph.output], constants, graph.node)
+        return replace(body, proto=graph) if self.depth else body
+
+    def function(self, function: FunctionProto, attributes: Iterable[AttributeProto]) -> Body:
+        bindings = {a.name: a for a in (*function.attribute_proto, *attributes)}
+        opsets = {**self.opsets, **read_opsets(function.opset_import)}
+        inner = replace(self._nested(), opsets=opsets, bindings=bindings)
+        body = inner._body(function.input, function.output, {}, function.node)
+        if body.captures:
+            raise ModelError(
+                f"nothing in the function {function.name!r} makes {body.captures[0]!r}"
+            )
+        return body
+
+    def standard(self, step: Step, types: Sequence[TensorType | None]) -> Body:
+        """The function by which ONNX defines a step's op, for these inputs."""
+        assert step.proto is not None
+        function, attributes = standard_function(step.proto, step.opset, types)
+        body = self.function(function, attributes)
+        self.refuse_missing()
+        return body
+
+    def refuse_missing(self) -> None:
+        if self.missing:
+            lines = (
+                f"\n  {what}, at {nodes[0]!r}" + f" and {len(nodes) - 1} more" * (len(nodes) > 1)
+                for what, nodes in sorted(self.missing.items())
+            )
+            raise UnsupportedError(f"the model needs ops that are not supported:{''.join(lines)}")
+
+    def _nested(self) -> Parser:
+        if self.depth >= MAX_NESTING:
+            raise ModelError(f"functions and subgraphs nest more than {MAX_NESTING} deep")
+        return replace(self, depth=self.depth + 1)
+
+    def _body(
+        self,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        constants: dict[str, Stored],
+        nodes: Sequence[NodeProto],
+    ) -> Body:
+        self.sizes[0] += len(nodes)
+        if self.sizes[0] > MAX_NODES:
+            raise UnsupportedError(f"the model has more than {MAX_NODES} nodes")
+        steps, defined = [], {*inputs, *constants}
+        for position, node in enumerate(nodes):
+            for name in filter(None, node.output):
+                if name in defined:
+                    raise ModelError(f"the tensor {name!r} is made twice")
+                defined.add(name)
+            step = self._step(node, node.name or f"{node.op_type}_{position}")
+            if isinstance(step, Stored):
+                constants[node.output[0]] = step
+            else:
+                steps.append(step)
+        steps = _needed(_in_order(steps), outputs)
+        reads = dict.fromkeys([*(name for step in steps for name in step.reads), *outputs])
+        captures = tuple(name for name in reads if name not in defined)
+        used = {name: stored for name, stored in constants.items() if name in reads}
+        return Body(tuple(inputs), tuple(outputs), used, tuple(steps), captures)
+
+    def _step(self, node: NodeProto, name: str) -> Step | Stored:
+        domain, op_type = _domain(node.domain), node.op_type
+        opset, given = self.opsets.get(domain, 0), self._bound(node)
+        step = Step(name, op_type, opset, _trimmed(node.input), _trimmed(node.output))
+        if (domain, op_type) == ("", "Constant"):
+            return self._constant(step, given)
+        understood: Iterable[str]
+        if function := self.functions.get((domain, op_type, node.overload)):
+            understood = given
+            step = replace(step, function=self.function(function, given.values()))
+        elif rule := find_rule(domain, op_type, opset):
+            understood = rule.attributes
+            step = replace(
+                step, rule=rule, attributes={k: self._value(a) for k, a in given.items()}
+            )
+            _check_call(step, rule)
+        elif not domain and (schema := standard_schema(op_type, opset)):
+            understood = schema.attributes
+            proto = helper.make_node(op_type, step.inputs, step.outputs)
+            proto.attribute.extend(given.values())
+            step = replace(step, proto=proto)
+        else:
+            understood = given
+            full_name = f"{domain}.{op_type}" if domain else op_type
+            self.missing.setdefault(str(full_name), []).append(name)
+        for attribute in given.keys() - understood:
+            self.missing.setdefault(f"{op_type} with the attribute {attribute!r}", []).append(name)
+        return step
+
+    def _bound(self, node: NodeProto) -> dict[str, AttributeProto]:
+        """The node's attributes, with those of the caller in place of references."""
+        found = {}
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name:
+                found[attribute.name] = attribute
+            elif attribute.ref_attr_name in self.bindings:
+                found[attribute.name] = copy = AttributeProto()
+                copy.CopyFrom(self.bindings[attribute.ref_attr_name])
+                copy.name = attribute.name
+        return found
+
+    def _value(self, attribute: AttributeProto) -> Any:
+        match attribute.type:
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.INTS:
+                return tuple(attribute.ints)
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.FLOATS:
+                return tuple(attribute.floats)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in attribute.strings)
+            case AttributeProto.TENSOR:
+                return read_tensor(attribute.t, self.folder)
+            case AttributeProto.SPARSE_TENSOR:
+                return read_sparse(attribute.sparse_tensor, self.folder)
+            case AttributeProto.GRAPH:
+                return self._nested().graph(attribute.g)
+        raise UnsupportedError(f"the attribute {attribute.name!r} has a type that is not supported")
+
+    def _constant(self, step: Step, given: Mapping[str, AttributeProto]) -> Stored:
+        if len(given) != 1 or len(step.outputs) != 1:
+            raise ModelError(f"{step} must have one value and one output")
+        (attribute,) = given.values()
+        value = self._value(attribute)
+        if isinstance(value, Stored):
+            return value
+        if attribute.type in (AttributeProto.INT, AttributeProto.INTS):
+            return Stored.of(np.array(value, INT64))
+        if attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS):
+            return Stored.of(np.array(value, FLOAT32))
+        raise UnsupportedError(f"{step}: the attribute {attribute.name!r} is not supported")
+
+
+def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {_domain(entry.domain): entry.version for entry in imports}
+    if opsets.get("", 0) > NEWEST_OPSET:
+        raise UnsupportedError(f"opset {opsets['']} is not supported: the newest is {NEWEST_OPSET}")
+    return opsets
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
+    """Without the optional ones that are left out at the end."""
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return tuple(kept)
+
+
+def _check_call(step: Step, rule: Rule) -> None:
+    required = step.inputs[: rule.required_inputs]
+    if len(required) < rule.required_inputs or not all(required):
+        raise ModelError(f"{step} needs {rule.required_inputs} inputs")
+    if len(step.inputs) > rule.most_inputs:
+        raise UnsupportedError(f"{step} is not supported with {len(step.inputs)} inputs")
+    for name, is_required in rule.attributes.items():
+        if is_required and name not in step.attributes:
+            raise ModelError(f"{step} lacks the attribute {name!r}")
+
+
+def _in_order(steps: list[Step]) -> list[Step]:
+    """The file's own order if that works, as it should."""
+    makers = {name: at for at, step in enumerate(steps) for name in step.outputs if name}
+    needs = {at: [makers[x] for x in step.reads if x in makers] for at, step in enumerate(steps)}
+    if all(earlier < at for at, before in needs.items() for earlier in before):
+        return steps
+    try:
+        return [steps[at] for at in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        raise ModelError(f"{steps[error.args[1][0]]} is part of a cycle") from None
+
+
+def _needed(steps: list[Step], outputs: Sequence[str]) -> list[Step]:
+    live, kept = set(outputs), []
+    for step in reversed(steps):
+        if not live.isdisjoint(step.outputs):
+            live.update(step.reads)
+            kept.append(step)
+    return kept[::-1]

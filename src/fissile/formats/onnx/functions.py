@@ -1,0 +1,54 @@
+"""The ops that ONNX itself defines as functions of simpler ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
+
+from fissile.errors import UnsupportedError
+from fissile.ir.types import TensorType
+
+_REFUSED = frozenset({"Bernoulli", "SequenceMap"})
+"""Their bodies need random numbers or sequences."""
+
+
+def standard_schema(op_type: str, opset: int) -> defs.OpSchema | None:
+    """The op's schema, if it has a function body."""
+    try:
+        schema = defs.get_schema(op_type, opset)
+    except (defs.SchemaError, TypeError):
+        return None
+    has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+    return schema if has_body and op_type not in _REFUSED else None
+
+
+def standard_function(
+    node: NodeProto, opset: int, types: Sequence[TensorType | None]
+) -> tuple[FunctionProto, list[AttributeProto]]:
+    """The body for a node with inputs of these types, and its attributes, defaults first."""
+    schema = defs.get_schema(node.op_type, opset)
+    if schema.has_context_dependent_function:
+        version = _nearest(schema.context_dependent_function_opset_versions, opset)
+        data = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), [_type_proto(x).SerializeToString() for x in types]
+        )
+    else:
+        version = _nearest(schema.function_opset_versions, opset)
+        data = schema.get_function_with_opset_version(version)
+    function = FunctionProto.FromString(data)
+    if not function.node:
+        raise UnsupportedError(f"{node.op_type} is not supported with these inputs and attributes")
+    defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+    return function, [*defaults, *node.attribute]
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    """A body names its own opset, so one written for a later opset serves too."""
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _type_proto(type: TensorType | None) -> TypeProto:
+    if type is None:
+        return TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), type.shape)

@@ -1,0 +1,104 @@
+"""An ONNX model as a `Source`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ValueInfoProto
+
+from fissile.errors import InputError, ModelError, UnsupportedError
+from fissile.formats.onnx.body import Parser, read_opsets
+from fissile.formats.onnx.tensors import element_type, working_type
+from fissile.formats.onnx.tracer import Tracer
+from fissile.formats.onnx.wire import parse_model
+from fissile.formats.source import UNNAMED, Resolve, Source, TensorInfo
+from fissile.ir.graph import Graph, Value
+from fissile.ir.types import FLOAT32, Shape, TensorType
+
+
+class OnnxSource(Source):
+    """`folder` is where external data may lie, and `label` is what errors call the file."""
+
+    def __init__(self, data: bytes, folder: Path | None = None, label: str = "the model") -> None:
+        try:
+            model, weights = parse_model(data)
+        except (ValueError, DecodeError):
+            raise ModelError(f"{label} is not ONNX or TFLite, or is cut short or corrupt") from None
+        if not model.graph.output or not model.opset_import:
+            lacks = "opset" if model.graph.output else "graph with outputs"
+            raise ModelError(f"{label} is not a whole ONNX or TFLite model: it has no {lacks}")
+        self.model = model
+        """For its metadata: the large initializers in it have no data."""
+        functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        parser = Parser(read_opsets(model.opset_import), folder, functions)
+        self._body = parser.graph(model.graph, weights)
+        parser.refuse_missing()
+        if self._body.captures:
+            raise ModelError(f"nothing in the model makes the tensor {self._body.captures[0]!r}")
+        declared = {x.name: x for x in model.graph.input}
+        self.inputs = {name: _declared(declared[name], "input") for name in self._body.inputs}
+        self.outputs = {x.name: _declared(x, "output") for x in model.graph.output}
+        self._untyped = {x.name for x in model.graph.output if not x.type.tensor_type.elem_type}
+
+    def trace(self, shapes: Mapping[str, Shape], resolve: Resolve | None = None) -> Graph:
+        b = Tracer(resolve)
+        inputs = [
+            b.add_input(name, TensorType(shapes[name], info.dtype))
+            for name, info in self.inputs.items()
+        ]
+        try:
+            results = b.model(self._body, [b.cast(x, working_type(x.dtype)) for x in inputs])
+        except ModelError as error:
+            chosen = self._chosen(shapes)
+            if not chosen and not b.resolved:
+                raise
+            raise InputError(
+                f"the model cannot take {chosen or 'these inputs'}\n  {error}"
+            ) from None
+        outputs = zip(self._body.outputs, results, strict=True)
+        return b.finish({name: self._as_declared(b, name, x) for name, x in outputs})
+
+    def _as_declared(self, b: Tracer, name: str, x: Value) -> Value:
+        dtype = self.outputs[name].dtype
+        if name in self._untyped:
+            return x
+        if x.dtype not in (dtype, working_type(dtype)):
+            raise ModelError(f"output {name!r} is declared as {dtype}, but is {x.dtype}")
+        return b.cast(x, dtype)
+
+    def _chosen(self, shapes: Mapping[str, Shape]) -> str:
+        """The shapes that the user, and not the file, answers for."""
+        defaults = {
+            name: tuple(1 if isinstance(n, str) and not at else n for at, n in enumerate(x.shape))
+            for name, x in self.inputs.items()
+        }
+        return ", ".join(
+            f"{name!r} of shape {list(shapes[name])}"
+            for name, default in defaults.items()
+            if shapes[name] != default
+        )
+
+
+def _declared(value: ValueInfoProto, role: str) -> TensorInfo:
+    kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
+    if kind not in ("tensor_type", None):
+        what = str(kind).removesuffix("_type").replace("_", " ")
+        raise UnsupportedError(
+            f"{role} {value.name!r} is of {what} type: only tensors are supported"
+        )
+    if not isinstance(value.name, str):
+        raise ModelError(f"the name of {role} {value.name!r} is not valid UTF-8")
+    try:
+        untyped = role == "output" and not tensor.elem_type
+        dtype = FLOAT32 if untyped else element_type(tensor.elem_type)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{role} {value.name!r}: {error}") from None
+    shape = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else str(dim.dim_param) or UNNAMED
+        for dim in tensor.shape.dim
+    )
+    return TensorInfo(shape, dtype, ranked=tensor.HasField("shape"))

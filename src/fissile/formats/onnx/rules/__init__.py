@@ -1,0 +1,1 @@
+"""One rule for each op, grouped by family. Every module here is imported by the registry."""

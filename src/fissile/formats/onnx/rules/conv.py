@@ -1,0 +1,73 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fissile.formats.onnx.geometry import geometry
+from fissile.formats.onnx.registry import rule
+from fissile.formats.onnx.tracer import Tracer
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+
+
+@rule("Conv")
+def conv(
+    b: Tracer,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    _check_weights(w, bias, kernel_shape, w.shape[0])
+    stride, dilation, padding = geometry(
+        x.shape[2:], w.shape[2:], auto_pad, pads, strides, dilations
+    )
+    return b.conv(x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=group)
+
+
+@rule("ConvTranspose")
+def conv_transpose(
+    b: Tracer,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    _check_weights(w, bias, kernel_shape, w.shape[1] * group)
+    extents, kernel = x.shape[2:], w.shape[2:]
+    stride, dilation, declared = geometry(extents, kernel, auto_pad, pads, strides, dilations)
+    padding = []
+    for axis, (before, after) in enumerate(declared):
+        extra = output_padding[axis] if output_padding else 0
+        if output_shape or auto_pad.startswith("SAME"):
+            full = (extents[axis] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1
+            wanted = extents[axis] * stride[axis]
+            excess = full + extra - (output_shape[axis - len(extents)] if output_shape else wanted)
+            # An output that is larger than the sums grows only at its end.
+            before = max(excess + (auto_pad != "SAME_UPPER"), 0) // 2
+            after = excess - before if output_shape else max(excess - before, 0)
+        padding.append((before, after - extra))
+    return b.conv_transpose(
+        x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=group
+    )
+
+
+def _check_weights(w: Value, bias: Value | None, kernel: Sequence[int], filters: int) -> None:
+    fits = not kernel or tuple(kernel) == w.shape[2:]
+    require(fits, f"its kernel_shape {list(kernel)} does not suit the weights {w.type}")
+    require(bias is None or bias.shape == (filters,), f"it needs a bias of {filters} numbers")

@@ -1,0 +1,97 @@
+"""Reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from fissile.formats.onnx.registry import rule
+from fissile.formats.onnx.tracer import Tracer
+from fissile.ir.graph import Value
+from fissile.ir.types import FLOAT64
+from fissile.ops.builder import resolve_axis
+from fissile.ops.expression import Fn, call, select
+from fissile.ops.reduce import Reduce, Reduction
+
+Fold: TypeAlias = Callable[[Tracer, Value, tuple[int, ...], bool], Value]
+
+
+def _fold(kind: str, b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
+    if axes:
+        return b.reduce(kind, x, axes, keep_dims=keep_dims)
+    return b.mul(x, x) if kind == "sum_squares" else x
+
+
+def _in_floats(b: Tracer, fn: Fn, x: Value) -> Value:
+    wide = x.dtype if x.dtype.kind == "f" else FLOAT64
+    return b.map(lambda v: call(fn, v.cast(wide)).cast(x.dtype), x)
+
+
+def _l1(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
+    return _fold("sum", b, b.map(partial(call, Fn.ABS), x), axes, keep_dims)
+
+
+def _l2(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
+    return _in_floats(b, Fn.SQRT, _fold("sum_squares", b, x, axes, keep_dims))
+
+
+def _log_sum(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
+    return _in_floats(b, Fn.LOG, _fold("sum", b, x, axes, keep_dims))
+
+
+def _log_sum_exp(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
+    wide = x if x.dtype.kind == "f" else b.cast(x, FLOAT64)
+    largest = _fold("max", b, wide, axes, True)
+    shift = b.map(lambda m: select(call(Fn.ABS, m) < math.inf, m, 0), largest)
+    logs = _log_sum(b, b.map(lambda v, m: call(Fn.EXP, v - m), wide, shift), axes, keep_dims)
+    return b.cast(b.add(logs, b.reshape(shift, logs.shape)), x.dtype)
+
+
+_FOLDS: dict[str, Fold] = {
+    "ReduceL1": _l1,
+    "ReduceL2": _l2,
+    "ReduceLogSum": _log_sum,
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": partial(_fold, "max"),
+    "ReduceMean": partial(_fold, "mean"),
+    "ReduceMin": partial(_fold, "min"),
+    "ReduceProd": partial(_fold, "product"),
+    "ReduceSum": partial(_fold, "sum"),
+    "ReduceSumSquare": partial(_fold, "sum_squares"),
+}
+
+
+def _reduction(
+    fold: Fold,
+    b: Tracer,
+    x: Value,
+    chosen: Value | None = None,
+    *,
+    axes: Sequence[int] = (),
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    given = () if chosen and not chosen.type.size else b.integers(chosen or axes)
+    everything = () if noop_with_empty_axes else tuple(range(x.rank))
+    return fold(b, x, given or everything, bool(keepdims))
+
+
+def _arg_reduction(
+    kind: Reduction,
+    b: Tracer,
+    x: Value,
+    *,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+) -> Value:
+    axes = (resolve_axis(axis, x.rank),)
+    return b.apply(Reduce(kind, axes, bool(keepdims), bool(select_last_index)), x)
+
+
+for _op_type, _how in _FOLDS.items():
+    rule(_op_type)(partial(_reduction, _how))
+rule("ArgMax")(partial(_arg_reduction, Reduction.ARGMAX))
+rule("ArgMin")(partial(_arg_reduction, Reduction.ARGMIN))

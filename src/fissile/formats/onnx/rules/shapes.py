@@ -1,0 +1,131 @@
+"""Ops that read a shape, give a tensor a new one, or make a tensor from one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from math import prod
+
+from fissile.formats.onnx.registry import rule
+from fissile.formats.onnx.tensors import (
+    Stored,
+    element_type,
+    working_type,
+)
+from fissile.formats.onnx.tracer import Tracer
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+from fissile.ir.types import INT64
+from fissile.ops.builder import resolve_axis
+from fissile.ops.elementwise import broadcast_shape
+from fissile.ops.expression import Expr, Fn, call, select
+
+
+@rule("Identity")
+def identity(b: Tracer, x: Value) -> Value:
+    return x
+
+
+@rule("Shape")
+def shape_of(b: Tracer, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return b.constant(x.shape[start:end], INT64)
+
+
+@rule("Size")
+def size_of(b: Tracer, x: Value) -> Value:
+    return b.constant(x.type.size, INT64)
+
+
+@rule("Reshape", since=5)
+def reshape(b: Tracer, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = b.integers(shape)
+    require(sizes.count(-1) <= 1, f"the shape {list(sizes)} leaves more than one size open")
+    if not allowzero:
+        require(0 not in sizes[x.rank :], f"the shape {list(sizes)} copies an axis that is absent")
+        sizes = tuple(n or x.shape[axis] for axis, n in enumerate(sizes))
+    return b.reshape(x, sizes)
+
+
+@rule("Flatten")
+def flatten(b: Tracer, x: Value, *, axis: int = 1) -> Value:
+    require(-x.rank <= axis <= x.rank, f"axis {axis} does not exist in {x.type}")
+    return b.reshape(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
+
+
+@rule("Squeeze")
+def squeeze(b: Tracer, x: Value, chosen: Value | None = None, *, axes: Sequence[int] = ()) -> Value:
+    dropped = {resolve_axis(axis, x.rank) for axis in b.integers(chosen or axes)}
+    dropped = dropped or {axis for axis, n in enumerate(x.shape) if n == 1}
+    require(all(x.shape[a] == 1 for a in dropped), f"it drops an axis of {x.type} that is not 1")
+    return b.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
+
+
+@rule("Unsqueeze")
+def unsqueeze(
+    b: Tracer, x: Value, chosen: Value | None = None, *, axes: Sequence[int] = ()
+) -> Value:
+    given, shape = b.integers(chosen or axes), list(x.shape)
+    added = {resolve_axis(axis, x.rank + len(given)) for axis in given}
+    require(len(added) == len(given), "it names an axis twice")
+    for axis in sorted(added):
+        shape.insert(axis, 1)
+    return b.reshape(x, shape)
+
+
+@rule("Transpose")
+def transpose(b: Tracer, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return b.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@rule("Expand")
+def expand(b: Tracer, x: Value, shape: Value) -> Value:
+    sizes = b.integers(shape)
+    x = b.with_rank(x, len(sizes))
+    return b.expand(x, broadcast_shape([x.shape, (1,) * (x.rank - len(sizes)) + sizes]))
+
+
+@rule("Tile", since=6)
+def tile(b: Tracer, x: Value, repeats: Value) -> Value:
+    counts = b.integers(repeats)
+    require(len(counts) == x.rank, "it needs one count for each axis")
+    for axis, count in enumerate(counts):
+        if count != 1:
+            before, (extent, *after) = x.shape[:axis], x.shape[axis:]
+            x = b.expand(
+                b.reshape(x, (*before, 1, extent, *after)), (*before, count, extent, *after)
+            )
+            x = b.reshape(x, (*before, count * extent, *after))
+    return x
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(b: Tracer, shape: Value, *, value: Stored | None = None) -> Value:
+    fill = b.constant(0.0) if value is None else b.stored(value)
+    return b.expand(b.reshape(fill, ()), b.integers(shape))
+
+
+@rule("Range")
+def arange(b: Tracer, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    first, stop, step = b.number(start), b.number(limit), b.number(delta)
+    require(step != 0, "its step is 0")
+    count = (
+        math.ceil((stop - first) / step) if start.dtype.kind == "f" else -((first - stop) // step)
+    )
+    return b.map(lambda i: i * step + first, b.positions((max(count, 0),), 0, start.dtype))
+
+
+@rule("EyeLike")
+def eye_like(b: Tracer, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    require(x.rank == 2, "it needs a matrix")
+    result = x.dtype if dtype is None else working_type(element_type(dtype))
+    rows, columns = b.positions(x.shape, 0), b.positions(x.shape, 1)
+    return b.map(lambda i, j: call(Fn.EQUAL, j - i, k).cast(result), rows, columns)
+
+
+@rule("Trilu")
+def triangle(b: Tracer, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    def body(v: Expr, row: Expr, column: Expr, offset: Expr) -> Expr:
+        return select(column - row >= offset if upper else column - row <= offset, v, 0)
+
+    rows, columns = b.positions(x.shape, -2), b.positions(x.shape, -1)
+    return b.map(body, x, rows, columns, b.reshape(k or b.constant(0, INT64), ()))

@@ -1,0 +1,166 @@
+"""The builder that rules are given. It walks a body, and knows which node it is at."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fissile.errors import ModelError, UnsupportedError
+from fissile.formats.onnx.body import MAX_NODES, Body, Parser, Step
+from fissile.formats.onnx.tensors import Stored, check_constant_size
+from fissile.formats.source import NeedsData, Resolve
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+from fissile.ir.types import INT64, Array, TensorType
+from fissile.ops.builder import Builder
+
+# What a rule's own arithmetic raises on attributes or inputs of the wrong kind, rank or length.
+_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+
+class Tracer(Builder):
+    """Traces one model at one set of sizes."""
+
+    def __init__(self, resolve: Resolve | None = None) -> None:
+        super().__init__()
+        self.resolved: dict[Value, Array] = {}
+        """The values that `resolve` was asked for."""
+        self._resolve = resolve
+        self._scope: MutableMapping[str, Any] = {}
+        self._steps: list[Step] = []
+        self._traced = 0
+
+    # For rules
+
+    @property
+    def opset(self) -> int:
+        """The version of the current node's domain."""
+        return self._steps[-1].opset
+
+    @property
+    def output_count(self) -> int:
+        """How many outputs the current node names."""
+        return len(self._steps[-1].outputs)
+
+    def known(self, value: Value) -> Array:
+        """The contents of a value that decides a shape or a branch. It may have to be computed."""
+        if value.constant is not None:
+            return value.array
+        if value not in self.resolved:
+            if self._resolve is None:
+                raise NeedsData(
+                    f"{self._steps[0]} needs the values of {value.name!r}, which depend on the "
+                    "model's inputs\n  such a model can be run, but has no graph of fixed sizes"
+                )
+            (array,) = self._resolve(self.finish({value.name: value})).values()
+            self.resolved[value] = np.array(array)
+        return self.resolved[value]
+
+    def integers(self, value: Value | Sequence[int]) -> tuple[int, ...]:
+        """A list that is an attribute in some opsets and an input in others."""
+        if not isinstance(value, Value):
+            return tuple(value)
+        require(value.dtype.kind in "iu", f"{value.name!r} must hold integers, not {value.dtype}")
+        return tuple(self.known(value).ravel().tolist())
+
+    def number(self, value: Value | float) -> Any:
+        """A number that is an attribute in some opsets and an input in others."""
+        if not isinstance(value, Value):
+            return value
+        require(value.type.size == 1, f"{value.name!r} must be one number, not {value.type}")
+        return self.known(value).item()
+
+    def stored(self, tensor: Stored, name: str = "constant") -> Value:
+        return self.add_constant(tensor.constant, tensor.type, name)
+
+    def full(self, shape: Sequence[int], fill: float, dtype: DTypeLike) -> Value:
+        return self.expand(self.constant(fill, dtype), shape)
+
+    def positions(self, shape: Sequence[int], axis: int, dtype: DTypeLike = INT64) -> Value:
+        """0, 1, 2, ... along one axis of `shape`. The other axes have size 1."""
+        check_constant_size(TensorType((shape[axis],), INT64), str(self._steps[0]))
+        sizes = [1] * len(shape)
+        sizes[axis] = shape[axis]
+        return self.constant(np.arange(shape[axis]).reshape(sizes), dtype)
+
+    def subgraph(self, body: Body, inputs: Sequence[Value]) -> list[Value]:
+        """Traces a branch or a loop's body, which sees the tensors around it."""
+        require(len(inputs) == len(body.inputs), f"its subgraph takes {len(body.inputs)} inputs")
+        return self._run(body, inputs, ChainMap({}, self._scope))
+
+    # Walking
+
+    def model(self, body: Body, inputs: Sequence[Value]) -> list[Value]:
+        """Traces the main graph. Its tensors keep the file's names."""
+        for step in body.steps:
+            self._taken.update(dict.fromkeys(step.outputs, 0))
+        self._enter(body, inputs, {})
+        christened = set(self._inputs)
+        for step in body.steps:
+            with self.named(step.name):
+                self._step(step)
+            for name in filter(None, step.outputs):
+                value = self._scope[name]
+                if value.producer is not None and value not in christened:
+                    value.name = name
+                    christened.add(value)
+        return [self._scope[name] for name in body.outputs]
+
+    def _enter(
+        self, body: Body, inputs: Sequence[Value | None], scope: MutableMapping[str, Any]
+    ) -> None:
+        self._scope = scope
+        scope[""] = None
+        scope.update(dict.fromkeys(body.inputs))
+        scope.update(zip(body.inputs, inputs, strict=False))
+        for name, tensor in body.constants.items():
+            scope[name] = self.stored(tensor, name)
+
+    def _run(
+        self, body: Body, inputs: Sequence[Value | None], scope: MutableMapping[str, Any]
+    ) -> list[Value]:
+        self._traced += len(body.steps) + 1
+        if self._traced > MAX_NODES:
+            raise UnsupportedError(f"it unrolls into more than {MAX_NODES} nodes")
+        outer = self._scope
+        self._enter(body, inputs, scope)
+        for step in body.steps:
+            self._step(step)
+        self._scope = outer
+        return [scope[name] for name in body.outputs]
+
+    def _step(self, step: Step) -> None:
+        self._steps.append(step)
+        try:
+            results = self._outputs(step, [self._scope[name] for name in step.inputs])
+            for position, name in enumerate(step.outputs):
+                if not name:
+                    continue
+                value = results[position] if position < len(results) else None
+                if value is None:
+                    raise UnsupportedError(f"its output {name!r} is not supported")
+                if value.constant is not None:
+                    check_constant_size(value.type, repr(name))
+                self._scope[name] = value
+        except (ModelError, UnsupportedError) as error:
+            if len(self._steps) > 1:
+                raise
+            reason = str(error).removeprefix(f"node {step.name!r}: ")
+            raise type(error)(f"{step}: {reason}") from None
+        except _MALFORMED as error:
+            where = f"{step}: " * (len(self._steps) == 1)
+            raise ModelError(f"{where}its inputs and attributes do not fit ({error})") from error
+        self._steps.pop()
+
+    def _outputs(self, step: Step, inputs: list[Value | None]) -> Sequence[Value | None]:
+        if step.rule is not None:
+            results = step.rule.function(self, *inputs, **step.attributes)
+            return (results,) if isinstance(results, Value) else results
+        if step.function is not None:
+            return self._run(step.function, inputs, {})
+        types = [x and x.type for x in inputs]
+        return self._run(Parser({"": step.opset}).standard(step, types), inputs, {})
