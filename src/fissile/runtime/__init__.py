@@ -1,0 +1,1 @@
+"""Loads a program into this process, and runs it."""

@@ -1,0 +1,1 @@
+"""The `cpu` target: vector kernels, generated as LLVM IR for a described machine."""

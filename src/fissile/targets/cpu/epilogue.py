@@ -1,0 +1,91 @@
+"""How every kernel stores its results: through the fused `Map`, while they are in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fissile.ops.expression import Expr, Fn
+from fissile.targets.cpu.dsl import Int, Pointer, Val
+from fissile.targets.cpu.frame import Frame, View
+from fissile.targets.cpu.lowering import lower
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`body` takes the core's result, then the node's inputs from position `arity` on."""
+
+    body: Expr | None
+    arity: int
+
+    def at(self, frame: Frame, *indices: Int) -> Cursor:
+        views = [frame.output, *(frame.input(i) for i in range(self.arity, len(frame.views)))]
+        return Cursor(self.body, views, [view.at(*indices) for view in views])
+
+    def without_bias(self, frame: Frame, axis: int) -> tuple[Epilogue, View | None]:
+        """Splits off a first step that adds a vector along `axis`, for sums to start from."""
+        if self.body is None:
+            return self, None
+        nodes = list(self.body.walk())
+        uses = [n for n in nodes if any(_position(x) == 0 for x in n.operands)]
+        if len(uses) != 1 or uses[0].fn is not Fn.ADD:
+            return self, None
+        core, other = sorted(uses[0].operands, key=lambda x: _position(x) != 0)
+        position = _position(other)
+        if not position:
+            return self, None
+        bias = frame.input(self.arity + position - 1)
+        across = (stride for a, stride in enumerate(bias.strides) if a != axis)
+        if not all(isinstance(stride, int) and stride == 0 for stride in across):
+            return self, None
+        new = {uses[0]: core}
+        for node in nodes:
+            if node not in new:
+                operands = tuple(new[x] for x in node.operands)
+                new[node] = Expr(node.fn, node.dtype, operands, node.value)
+        return Epilogue(new[self.body], self.arity), bias
+
+
+def _position(expression: Expr) -> int | None:
+    return expression.value if expression.fn is Fn.ARGUMENT else None
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """One position in the output, and in each of the epilogue's operands."""
+
+    body: Expr | None
+    views: Sequence[View]
+    pointers: Sequence[Pointer]
+
+    def store(
+        self,
+        result: Val,
+        axis: int | None,
+        count: Int | None = None,
+        step: Mapping[int, Int] | None = None,
+    ) -> None:
+        """Finishes and stores the first `count` lanes, which run along `axis`.
+
+        `step` moves the position first, by axis. Neither may go along a ring.
+        """
+
+        def place(operand: int) -> tuple[Pointer, Int]:
+            view, pointer = self.views[operand], self.pointers[operand]
+            offset: Int = 0
+            for along, distance in (step or {}).items():
+                assert along != view.ring_axis
+                offset = offset + view.offset(along, distance)
+            return pointer + offset, 0 if axis is None else view.strides[axis]
+
+        def argument(position: int) -> Val:
+            if position == 0:
+                return result
+            pointer, stride = place(position)
+            return pointer.load(result.lanes, count, stride)
+
+        value = (
+            result if self.body is None else lower(self.body, argument, result.code, result.lanes)
+        )
+        pointer, stride = place(0)
+        pointer.store(value, count, stride)

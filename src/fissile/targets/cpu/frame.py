@@ -1,0 +1,131 @@
+"""What a kernel sees of its call: a region, views, packed weights and scratch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+from fissile.ir.types import UINT8, DType
+from fissile.targets.cpu.dsl import Code, Int, Pointer, select
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.signature import Layout, Signature
+
+
+class Span(NamedTuple):
+    start: Int
+    stop: Int
+
+    @property
+    def size(self) -> Int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class View:
+    """An operand, indexed in the coordinates of its whole tensor.
+
+    Addresses are linear along every axis but `ring_axis`: resolve that one outside inner loops.
+    """
+
+    base: Pointer
+    shape: tuple[Int, ...]
+    strides: tuple[Int, ...]
+    ring_axis: int | None = None
+    ring_span: Int = 0
+    wrap: Int = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.base.dtype
+
+    def offset(self, axis: int, index: Int) -> Int:
+        stride = self.strides[axis]
+        if any(isinstance(n, int) and n == 0 for n in (stride, index)) and axis != self.ring_axis:
+            return 0
+        linear = index * stride
+        if axis != self.ring_axis:
+            return linear
+        return linear - select(index >= self.wrap, self.ring_span, 0)
+
+    def at(self, *indices: Int) -> Pointer:
+        assert len(indices) == len(self.shape)
+        offset: Int = 0
+        for axis, index in enumerate(indices):
+            offset = offset + self.offset(axis, index)
+        return self.base + offset
+
+    def is_dense(self, axis: int) -> bool:
+        """Whether neighbours along `axis` are known to be neighbours in memory."""
+        stride = self.strides[axis]
+        return isinstance(stride, int) and stride == 1 and axis != self.ring_axis
+
+    def picked(self, axes: Sequence[int | None]) -> View:
+        """The view with these axes, where None is a new one of size 1. Those left out stay at 0."""
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        strides = tuple(0 if axis is None else self.strides[axis] for axis in axes)
+        ring = None if self.ring_axis is None else list(axes).index(self.ring_axis)
+        return View(self.base, shape, strides, ring, self.ring_span, self.wrap)
+
+
+@dataclass(frozen=True)
+class Frame:
+    code: Code
+    region: tuple[Span, ...]
+    """Never empty."""
+    views: tuple[View | None, ...]
+    output: View
+    weights: tuple[Pointer, ...]
+    scratch: Pointer
+
+    @property
+    def machine(self) -> Machine:
+        return self.code.machine
+
+    def input(self, position: int) -> View:
+        view = self.views[position]
+        assert view is not None, "the input is packed"
+        return view
+
+    def picked(self, axes: Sequence[int | None]) -> Frame:
+        """The same call with the axes of the region and of every view rearranged (`View.picked`)."""
+        region = tuple(Span(0, 1) if axis is None else self.region[axis] for axis in axes)
+        views = tuple(view and view.picked(axes) for view in self.views)
+        return Frame(self.code, region, views, self.output.picked(axes), self.weights, self.scratch)
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """The `code` of a CPU offer. Kernels that are equal, with equal signatures, compile once."""
+
+    @abstractmethod
+    def emit(self, frame: Frame) -> None:
+        """Writes the function's body. Sizes come from the frame, where they may be unknown yet."""
+
+
+def generate(kernel: Kernel, signature: Signature, machine: Machine) -> Code:
+    code = Code(machine)
+    bounds, operands, sizes = (code.pointer_parameter(code.word) for _ in range(3))
+    slots: Iterator[int] = count(0, 2)
+    unknowns = count()
+
+    def view(layout: Layout) -> View:
+        slot, rank = next(slots), len(layout.shape)
+        numbers = tuple(sizes[next(unknowns)] if n is None else n for n in layout.numbers)
+        base = code.pointer(operands[slot], layout.dtype)
+        shape, strides, span = numbers[:rank], numbers[rank:-1], numbers[-1]
+        return View(base, shape, strides, layout.ring_axis, span, operands[slot + 1])
+
+    views = tuple(layout and view(layout) for layout in signature.inputs)
+    output = view(signature.output)
+    *weights, scratch = (
+        code.pointer(operands[next(slots)], UINT8) for _ in range(signature.weights + 1)
+    )
+    region = [Span(0, extent) for extent in output.shape]
+    for role, axis in enumerate(signature.cut):
+        if axis is not None:
+            region[axis] = Span(bounds[2 * role], bounds[2 * role + 1])
+    kernel.emit(Frame(code, tuple(region), views, output, tuple(weights), scratch))
+    return code

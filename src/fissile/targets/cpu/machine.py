@@ -1,0 +1,124 @@
+"""What kernels may know of a processor. They see this description, and never the host."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+
+from fissile.errors import InputError
+from fissile.ir.types import DType
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str
+    """As LLVM takes them: "+avx2,+fma"."""
+    vector_bytes: int
+    """4 where there are no vectors."""
+    registers: int
+    """How many vectors they hold."""
+    pointer_bits: int = 64
+    l1: int = 32 * KIB
+    l2: int = 512 * KIB
+    """What one core has to itself."""
+
+    @cached_property
+    def _enabled(self) -> frozenset[str]:
+        return frozenset(name[1:] for name in self.features.split(",") if name.startswith("+"))
+
+    def has(self, feature: str) -> bool:
+        return feature in self._enabled
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether part of a vector loads and stores as cheaply as all of it."""
+        return self.has("avx512bw")
+
+    @property
+    def lanes(self) -> int:
+        """For 32-bit elements."""
+        return self.vector_bytes // 4
+
+    def lanes_of(self, dtype: DType) -> int:
+        return max(self.vector_bytes // dtype.itemsize, 1)
+
+
+_SSE = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2"
+_AVX2 = f"{_SSE},+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+_X86, _ARM, _THUMB = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "-none-eabihf"
+
+MACHINES = {
+    "x86-64-v2": Machine(_X86, "x86-64-v2", _SSE, 16, 16),
+    "x86-64-v3": Machine(_X86, "x86-64-v3", _AVX2, 32, 16),
+    "x86-64-v4": Machine(_X86, "x86-64-v4", _AVX512, 64, 32, l2=1024 * KIB),
+    "aarch64": Machine(_ARM, "generic", "+neon", 16, 32),
+    "cortex-m4": Machine(f"thumbv7em{_THUMB}", "cortex-m4", "+dsp,+vfp4d16sp", 4, 24, 32, 0, 0),
+    "cortex-m55": Machine(f"thumbv8.1m.main{_THUMB}", "cortex-m55", "+mve.fp", 16, 8, 32, 0, 0),
+}
+
+_CAPS = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "sse4": "x86-64-v2"}
+
+
+def host() -> Machine:
+    """This processor, with no more than the instruction set that FISSILE_ISA names."""
+    return _capped(_detect(), os.environ.get("FISSILE_ISA", "").strip().lower())
+
+
+def _capped(machine: Machine, cap: str) -> Machine:
+    name = _CAPS.get(cap.replace("-", ""), cap)
+    if cap in ("", "host", "native"):
+        return machine
+    if cap in ("portable", "generic", "neon", "aarch64"):
+        if not machine.is_x86:
+            base = "+neon" if machine.has("neon") else ""
+            return replace(machine, cpu="generic", features=base)
+        name = "x86-64-v2"
+    if name not in _CAPS.values():
+        raise InputError(f"FISSILE_ISA is {cap!r}; it may be {', '.join(_CAPS)}, neon or portable")
+    limit = MACHINES[name]
+    if not all(machine.has(feature[1:]) for feature in limit.features.split(",")):
+        return machine
+    return replace(limit, triple=machine.triple, l1=machine.l1, l2=machine.l2)
+
+
+@cache
+def _detect() -> Machine:
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the processor's name implies them
+        features = ""
+    found = Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 16, 16)
+    if found.has("avx512bw"):
+        found = replace(found, vector_bytes=64, registers=32)
+    elif found.has("avx2"):
+        found = replace(found, vector_bytes=32)
+    elif found.triple.startswith(("aarch64", "arm64")):
+        found = replace(found, registers=32)
+    caches = _cache_sizes()
+    return replace(found, l1=caches.get(1, found.l1), l2=caches.get(2, found.l2))
+
+
+def _cache_sizes() -> dict[int, int]:
+    """Data caches by level, where the system tells."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            if (folder / "type").read_text().strip() != "Instruction":
+                size = int((folder / "size").read_text().strip().removesuffix("K")) * KIB
+                sizes[int((folder / "level").read_text())] = size
+        except (OSError, ValueError):
+            continue
+    return sizes

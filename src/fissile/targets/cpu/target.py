@@ -1,0 +1,92 @@
+"""The target itself, and what its kernel factories are told of a node."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fissile.ir.graph import Node
+from fissile.ir.op import Op
+from fissile.ir.types import Array, TensorType
+from fissile.ops.elementwise import Fused, core_of
+from fissile.targets.cpu import kernels
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.lowering import can_lower, expression_cycles
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.offer import Offer, Weights
+from fissile.targets.registry import Target
+
+CPU = "cpu"
+Core = TypeVar("Core", bound=Op)
+
+
+@dataclass(frozen=True)
+class Context(Generic[Core]):
+    node: Node
+    op: Core
+    """The node's op without its epilogue."""
+    machine: Machine
+    fixed: bool
+    """If false, the code will be reused at other sizes: choose tiles by the weights' shape alone."""
+
+    @property
+    def arity(self) -> int:
+        op = self.node.op
+        return op.arity if isinstance(op, Fused) else len(self.node.inputs)
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        """Of the core's inputs."""
+        return self.node.types[: self.arity]
+
+    @property
+    def result(self) -> TensorType:
+        """After the epilogue."""
+        return self.node.output.type
+
+    @property
+    def epilogue(self) -> Epilogue:
+        op = self.node.op
+        return Epilogue(op.epilogue.body if isinstance(op, Fused) else None, self.arity)
+
+    @property
+    def epilogue_operands(self) -> frozenset[int]:
+        """Each is read just where the output is written, so it may share the output's memory."""
+        return frozenset(range(self.arity, len(self.node.inputs)))
+
+    @property
+    def store_cycles(self) -> float:
+        """To finish and store one vector."""
+        body = self.epilogue.body
+        return 1 + (0 if body is None else expression_cycles(body))
+
+    def is_constant(self, position: int) -> bool:
+        return self.node.inputs[position].constant is not None
+
+    def pack(
+        self, position: int, form: Hashable, nbytes: int, pack: Callable[[Array], Array]
+    ) -> Weights:
+        """A constant input in another `form`, which must name all that `pack` depends on."""
+        constant = self.node.inputs[position].constant
+        assert constant is not None
+        return Weights((constant.key, form), nbytes, lambda: pack(constant.array))
+
+
+class Cpu(Target):
+    name = CPU
+
+    def __init__(self, machine: Machine, fixed: bool = True) -> None:
+        self.machine, self.fixed = machine, fixed
+        for module in pkgutil.iter_modules(kernels.__path__):
+            importlib.import_module(f"{kernels.__name__}.{module.name}")
+
+    def context(self, node: Node) -> Context[Op]:
+        return Context(node, core_of(node.op), self.machine, self.fixed)
+
+    def offers(self, node: Node) -> list[Offer]:
+        if isinstance(node.op, Fused) and not can_lower(node.op.epilogue.body, self.machine):
+            return []
+        return super().offers(node)

@@ -1,0 +1,109 @@
+"""Sliding windows without stored padding, for the kernels of convolutions and pools.
+
+Rows of the window that fall outside the input are skipped. Columns are handled a run of pixels at a
+time: only the few at either end of a run can ever be outside, and only those are tested.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fissile.ir.types import Shape
+from fissile.ops.conv import ConvTranspose
+from fissile.ops.window import Sliding
+from fissile.targets.cpu.dsl import Bool, Code, Int, Val, ceil_div, maximum, minimum
+from fissile.targets.cpu.frame import Frame, Span
+from fissile.targets.offer import Axes
+
+
+@dataclass(frozen=True)
+class Slide:
+    """The window along one axis."""
+
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    transposed: bool = False
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def taps(self, code: Code, y: Int, extent: Int) -> Iterator[tuple[Int, Int]]:
+        """Loops over the taps of output `y` that lie inside. Yields each with its input index."""
+        if self.transposed:
+            for tap in code.loop(self.size):
+                scaled = code.index(y + self.before - tap * self.dilation)
+                source = scaled // self.stride
+                with code.when(
+                    (scaled >= 0) & scaled.equals(source * self.stride) & (source < extent)
+                ):
+                    yield tap, source
+            return
+        origin = y * self.stride - self.before
+        first = ceil_div(maximum(-origin, 0), self.dilation) if self.before else 0
+        stop: Int = self.size
+        if self.after:
+            stop = minimum(ceil_div(maximum(extent - origin, 0), self.dilation), self.size)
+        yield from ((tap, origin + tap * self.dilation) for tap in code.loop(first, stop))
+
+    def phases(self) -> list[Phase]:
+        if not self.transposed:
+            taps = tuple((k, k * self.dilation - self.before) for k in range(self.size))
+            return [Phase(taps, self.stride, self.span - 1 - self.before - self.after)]
+        found = []
+        for first in range(self.stride):
+            shifts = ((k, first + self.before - k * self.dilation) for k in range(self.size))
+            taps = tuple(
+                (k, shift // self.stride) for k, shift in shifts if shift % self.stride == 0
+            )
+            beyond = (self.span - self.before - self.after - 1 - first) // self.stride
+            found.append(Phase(taps, 1, -beyond, first, self.stride))
+        return found
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The output columns `first + j * period`, where pixel `j` reads `j * stride + offset`."""
+
+    taps: tuple[tuple[int, int], ...]
+    """Each tap's position in the window, and its offset."""
+    stride: int
+    safe: int
+    """The largest offset that is inside the input even for the last pixel."""
+    first: int = 0
+    period: int = 1
+
+    def pixels(self, columns: Span) -> Span:
+        return Span(*(ceil_div(edge - self.first, self.period) for edge in columns))
+
+    def outside(self, start: Int, length: int, column: int, extent: Int) -> Bool:
+        """Whether a run of pixels from `start` finds padding at `start * stride + column`."""
+        low, high = column < 0, column - (length - 1) * self.stride > self.safe
+        if not (low or high):
+            return False
+        at = start * self.stride + column
+        return (at < 0 if low else False) | (at >= extent if high else False)
+
+
+def slides(op: Sliding, kernel: Shape) -> tuple[Slide, Slide]:
+    """Rows and columns. A 1-D window is one row."""
+    axes = zip(kernel, op.strides, op.dilations, op.pads, strict=True)
+    found = [Slide(k, s, d, *pad, isinstance(op, ConvTranspose)) for k, s, d, pad in axes]
+    return (Slide(), found[0]) if len(found) == 1 else (found[0], found[1])
+
+
+def as_image(frame: Frame) -> Frame:
+    """A call on [N, C, W] as one on [N, C, 1, W]."""
+    return frame.picked((0, 1, None, 2)) if len(frame.region) == 3 else frame
+
+
+def image_axes(rank: int) -> Axes:
+    return Axes(0, 2, 3, 1) if rank == 4 else Axes(0, None, 2, 1)
+
+
+def is_known(condition: Bool, truth: bool) -> bool:
+    return not isinstance(condition, Val) and condition == truth

@@ -1,0 +1,67 @@
+"""The contract between kernels and the planner.
+
+A kernel computes any region of its output, cut at its granule, from views of its inputs. It reads
+only what the op's `access` names for that region, writes only the region and its scratch, and
+assumes nothing of what either held. Threads, cuts, rings and aliased concats all rest on this.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fissile.ir.types import Array
+
+
+class Axes(NamedTuple):
+    """The axes of a tensor along which work is divided. Only `rows` can lie in a ring."""
+
+    batch: int | None = None
+    rows: int | None = None
+    columns: int | None = None
+    channels: int | None = None
+
+
+BATCH, ROWS, COLUMNS, CHANNELS = range(4)
+"""Positions in `Axes`."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Read-only data in the kernel's own format. Plans whose keys are equal share one copy."""
+
+    key: Hashable
+    nbytes: int
+    pack: Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One way to run one node."""
+
+    name: str
+    code: Hashable
+    """What the target makes code from. It holds no size that may change between runs."""
+    cycles: float
+    """For the whole output on one core, with everything in cache."""
+    granule: tuple[int, ...]
+    """For each output axis, the size that regions are best a multiple of; 0 if it cannot be cut.
+
+    A region may be any size along rows and columns. Along channels, its start is such a multiple.
+    """
+    axes: Axes | None = None
+    """None if the kernel takes a ring on any one axis, and may be cut along any that has a granule."""
+    weights: tuple[Weights, ...] = ()
+    packed: frozenset[int] = frozenset()
+    """The inputs that `weights` stands in for, and that the kernel gets no view of."""
+    scratch: int = 0
+    """Bytes for each thread, aligned to 64."""
+    in_place: frozenset[int] = frozenset()
+    """The inputs that may share the output's memory, if they have its shape, strides and size."""
+    fault: str = ""
+    """What it means, for an `InputError`, when the kernel reports a fault."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weights.nbytes for weights in self.weights)

@@ -1,0 +1,23 @@
+"""The last resort: any op, whole, through its own `evaluate` in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fissile.ir.graph import Node
+from fissile.ir.op import Op
+from fissile.targets.offer import Axes, Offer
+from fissile.targets.registry import Target, kernel
+
+
+class Reference(Target):
+    name = "reference"
+
+    def context(self, node: Node) -> Node:
+        return node
+
+
+@kernel(Reference.name, Op)
+def evaluate(node: Node) -> Iterator[Offer]:
+    result = node.output.type
+    yield Offer("numpy", node.op, 1e4 + 4 * result.size + node.macs, (0,) * result.rank, Axes())
