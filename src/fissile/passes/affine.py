@@ -1,0 +1,136 @@
+"""Folds per-channel scales and shifts after a float product into its weights and one bias."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fissile.ir.constant import SMALL_BYTES
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ops.conv import Convolution
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import Expr, Fn, argument, call, literal
+from fissile.ops.matmul import MatMul
+from fissile.passes.editor import Editor, edit
+
+LONGEST_CHAIN = 8
+
+
+class Line(NamedTuple):
+    """`scale * product + shift`, in expressions of constants. None stands for 1 and for 0."""
+
+    scale: Expr | None
+    shift: Expr | None
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A product and the maps after it. The arguments of `line` are `constants`."""
+
+    nodes: tuple[Node, ...]
+    line: Line
+    constants: tuple[Value, ...]
+
+
+def fold_affine(graph: Graph) -> Graph:
+    found = (_chain(graph, node) for node in graph.nodes if _has_float_weights(node))
+    # A lone bias is already what this pass makes.
+    chains = {c.nodes[-1]: c for c in found if c.line.scale is not None or len(c.nodes) > 2}
+    if not chains:
+        return graph
+    return edit(graph, lambda editor, node: _fold(editor, chains[node]) if node in chains else None)
+
+
+def _has_float_weights(node: Node) -> bool:
+    if not isinstance(node.op, Convolution | MatMul) or node.op.weight_zero:
+        return False
+    weights = node.inputs[1]
+    return weights.constant is not None and weights.dtype.kind == "f"
+
+
+def _channel_axis(product: Node) -> int:
+    return product.output.rank - 1 if isinstance(product.op, MatMul) else 1
+
+
+def _chain(graph: Graph, product: Node) -> Chain:
+    chain, axis = Chain((product,), Line(None, None), ()), _channel_axis(product)
+    while len(chain.nodes) < LONGEST_CHAIN:
+        x = chain.nodes[-1].output
+        node = graph.sole_consumer(x)
+        if node is None or not isinstance(node.op, Map) or node.device != product.device:
+            break
+        others = [v for v in node.inputs if v is not x]
+        per_channel = all(v.constant is not None and v.type.size == v.shape[axis] for v in others)
+        if not per_channel or node.output.type != x.type:
+            break
+        constants = (*chain.constants, *others)
+        operands = [
+            chain.line if v is x else argument(constants.index(v), v.dtype) for v in node.inputs
+        ]
+        line = _line(node.op.body, operands)
+        if not isinstance(line, Line):
+            break
+        chain = Chain((*chain.nodes, node), line, constants)
+    return chain
+
+
+def _line(body: Expr, operands: list[Line | Expr]) -> Line | Expr | None:
+    """`body` as a line, or as an expression of constants, or None if it is neither."""
+    known: dict[Expr, Line | Expr] = {}
+    for node in body.walk():
+        parts = [known[x] for x in node.operands]
+        constants = tuple(x for x in parts if isinstance(x, Expr))
+        if node.fn is Fn.ARGUMENT:
+            known[node] = operands[node.value]
+        elif len(constants) == len(parts):
+            known[node] = Expr(node.fn, node.dtype, constants, node.value)
+        elif (line := _combined(node, parts)) is not None:
+            known[node] = line
+        else:
+            return None
+    return known[body]
+
+
+def _combined(node: Expr, parts: list[Line | Expr]) -> Line | None:
+    def scaled(line: Line, fn: Fn, factor: Expr) -> Line:
+        scale = call(fn, line.scale or literal(1, node.dtype), factor)
+        return Line(scale, line.shift and call(fn, line.shift, factor))
+
+    def shifted(line: Line, amount: Expr) -> Line:
+        return Line(line.scale, amount if line.shift is None else line.shift + amount)
+
+    match node.fn, parts:
+        case Fn.ADD, [Line() as line, Expr() as amount] | [Expr() as amount, Line() as line]:
+            return shifted(line, amount)
+        case Fn.SUB, [Line() as line, Expr() as amount]:
+            return shifted(line, -amount)
+        case Fn.SUB, [Expr() as amount, Line() as line]:
+            return shifted(scaled(line, Fn.MUL, literal(-1, node.dtype)), amount)
+        case Fn.MUL, [Line() as line, Expr() as factor] | [Expr() as factor, Line() as line]:
+            return scaled(line, Fn.MUL, factor)
+        case Fn.DIV, [Line() as line, Expr() as divisor]:
+            return scaled(line, Fn.DIV, divisor)
+        case Fn.NEG, [Line() as line]:
+            return scaled(line, Fn.MUL, literal(-1, node.dtype))
+    return None
+
+
+def _fold(editor: Editor, chain: Chain) -> Value | None:
+    product, *maps = chain.nodes
+    x, weights = editor.operands(product)
+    # A chain of literals has no constant to give its maps a rank.
+    constants = chain.constants or (editor.constant(np.zeros((1,) * x.rank), x.dtype),)
+    scale, shift = (body and editor.apply(Map(body), *constants) for body in chain.line)
+    if scale is not None:
+        if scale.type.nbytes <= SMALL_BYTES and not np.isfinite(scale.array).all():
+            return None
+        if isinstance(product.op, Convolution):
+            scale = editor.reshape(scale, (-1, *[1] * (x.rank - 1)))
+        weights = editor.mul(weights, scale)
+    if shift is None:
+        return editor.succeed(maps[-1], product.op, (x, weights), merged=chain.nodes[:-1])
+    sums = editor.succeed(product, product.op, (x, weights))
+    add = Map.binary(Fn.ADD, sums.dtype)
+    return editor.succeed(maps[-1], add, (sums, shift), merged=maps[:-1])

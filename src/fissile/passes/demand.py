@@ -1,0 +1,39 @@
+"""How a target or a file format tells `assign_layouts` which orders it can work in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+from typing import TypeAlias
+
+from fissile.ir.graph import Node
+from fissile.ir.types import Order
+
+
+@dataclass(frozen=True)
+class Want:
+    """The order that a kernel takes or gives one tensor in. Axes of size 1 may lie anywhere."""
+
+    order: Order = ()
+    """Row-major by default."""
+    innermost_only: bool = False
+    """Whether any order with the same innermost axis is as good."""
+    penalty: float = inf
+    """The cost of any other order, in copies of the tensor."""
+
+
+ANY = Want(penalty=0)
+ROW_MAJOR = Want()
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one node wants. An input of None agrees with the output, as `access` pairs the axes."""
+
+    inputs: tuple[Want | None, ...]
+    output: Want
+
+
+Demands: TypeAlias = Callable[[Node], Demand | None]
+"""None for a node that runs in any order, with all its inputs in the order of its output."""

@@ -1,0 +1,117 @@
+"""The visitor, made cheap enough to run for every pass at every input size.
+
+Nodes that a pass leaves alone are shared with the old graph, and types that are already known are
+not inferred again. A rule that gives a wrong type is caught by `verify`, not here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.op import Op
+from fissile.ir.types import TensorType
+from fissile.ops.visitor import Rewriter
+
+
+class Editor(Rewriter):
+    """A rewriter in which an old value stands for itself until it is replaced."""
+
+    def __init__(self, source: Graph) -> None:
+        super().__init__(replace(source, inputs=()))
+        self.source = source
+        self._inputs = list(source.inputs)
+        self._taken = {x.name: 0 for x in (*source.inputs, *(n.output for n in source.nodes))}
+        self._inherited: set[str] = set()
+        self._positions: dict[Value, int] = {}
+
+    def __getitem__(self, old: Value) -> Value:
+        return self._new.get(old, old)
+
+    def operands(self, node: Node) -> tuple[Value, ...]:
+        """What now stands for an old node's inputs."""
+        return tuple([self._new.get(x, x) for x in node.inputs])
+
+    def retype_input(self, old: Value, type: TensorType) -> None:
+        self[old] = self._inputs[self._inputs.index(old)] = Value(old.name, type)
+
+    def position(self, value: Value) -> int:
+        """When a new value is computed. Inputs and constants come before all else."""
+        for at in range(len(self._positions), len(self._nodes)):
+            self._positions[self._nodes[at].output] = at
+        return self._positions.get(value, -1)
+
+    def copy(self, node: Node) -> Value:
+        inputs = self.operands(node)
+        if inputs != node.inputs:
+            return self.succeed(node, node.op, inputs)
+        self._known.setdefault((node.op, inputs, None, node.device), node.output)
+        self._inherited.add(node.output.name)
+        self._nodes.append(node)
+        return node.output
+
+    def succeed(
+        self,
+        node: Node,
+        op: Op,
+        inputs: Sequence[Value],
+        type: TensorType | None = None,
+        merged: Sequence[Node] = (),
+    ) -> Value:
+        """Adds the node that does the work of `merged` and then of `node`, and takes its name.
+
+        Its result has the old type, unless it is given another.
+        """
+        inputs, type = tuple(inputs), type or node.output.type
+        key = (op, inputs, None, node.device)
+        known = self._known.get(key)
+        if known is not None and known.type == type:
+            return known
+        if all(x.constant is not None for x in inputs):
+            folded = self.apply(op, *inputs, name=node.output.name)
+            return self.retyped(folded, type)
+        names, reason = node.names, node.reason
+        if merged:
+            names = _distinct(name for part in (*merged, node) for name in part.names)
+            reason = "; ".join(_distinct(part.reason for part in (*merged, node) if part.reason))
+        value = self._known[key] = Value(self._inherit_name(node.output), type)
+        value.producer = Node(op, inputs, value, names, node.device, reason)
+        self._nodes.append(value.producer)
+        return value
+
+    def retyped(self, constant: Value, type: TensorType) -> Value:
+        """A constant's contents, with another order or quantisation."""
+        assert constant.constant is not None
+        if type == constant.type:
+            return constant
+        return self.add_constant(constant.constant, type, constant.name)
+
+    def walk(self, rule: Callable[[Editor, Node], Value | None]) -> None:
+        """As `visit`. What a rule adds belongs to the node that it was given."""
+        for node in self.source.nodes:
+            self._names, self._device = node.names, node.device
+            new = rule(self, node) or self.copy(node)
+            if new is not node.output:
+                self._new[node.output] = new
+        self._names, self._device = (), None
+
+    def result(self) -> Graph:
+        return super().result() if self._new else self.source
+
+    def _inherit_name(self, old: Value) -> str:
+        if old.name in self._inherited:
+            return self._unique(old.name)
+        self._inherited.add(old.name)
+        return old.name
+
+
+def edit(graph: Graph, rule: Callable[[Editor, Node], Value | None]) -> Graph:
+    """`visit`, with an `Editor`. If the rule changes nothing, the result is `graph` itself."""
+    editor = Editor(graph)
+    editor.walk(rule)
+    return editor.result()
+
+
+def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))

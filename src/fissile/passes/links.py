@@ -1,0 +1,161 @@
+"""How the layout of a node's input is tied to that of its output.
+
+A `Layout` is an order without the axes of size 1, so that equal layouts mean equal bytes.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import TypeAlias
+
+from fissile.ir.access import Follows
+from fissile.ir.graph import Node
+from fissile.ir.types import Order, Shape
+from fissile.ops.views import Reshape, matching_axes
+from fissile.passes.demand import Want
+
+Layout: TypeAlias = tuple[int, ...]
+
+
+def layout_of(shape: Shape, order: Order = ()) -> Layout:
+    """Row-major by default. An empty tensor has one layout."""
+    if 0 in shape:
+        return ()
+    return tuple([axis for axis in order or range(len(shape)) if shape[axis] != 1])
+
+
+def arranged(axes: Sequence[int], some: Sequence[int]) -> Layout:
+    """`axes`, with `some` of them changing places so that they come in that order."""
+    moving = iter(some)
+    return tuple([next(moving) if axis in some else axis for axis in axes])
+
+
+class Link(ABC):
+    """One input of one node. Links that are equal behave alike, whatever their nodes."""
+
+    @property
+    def penalty(self) -> float:
+        """What reading a layout that it does not accept costs, in copies."""
+        return inf
+
+    @abstractmethod
+    def accepts(self, source: Layout, result: Layout) -> bool: ...
+
+    @abstractmethod
+    def backward(self, result: Layout) -> Layout | None:
+        """An input layout that gives this result, or None if no layout does."""
+
+    def forward(self, source: Layout) -> Layout | None:
+        """The result's layout that goes with this input, if the input decides one."""
+        return None
+
+
+@dataclass(frozen=True)
+class Wanted(Link):
+    """The kernel has its own wish, whatever its output's layout."""
+
+    layout: Layout
+    innermost: int | None
+    """The one axis that matters, if the others do not."""
+    cost: float
+
+    @staticmethod
+    def of(want: Want, shape: Shape) -> Wanted:
+        layout = layout_of(shape, want.order)
+        if not want.innermost_only or not layout:
+            return Wanted(layout, None, want.penalty)
+        axis = want.order[-1] if want.order else len(shape) - 1
+        return Wanted(layout, axis, want.penalty if axis in layout else 0)
+
+    @property
+    def penalty(self) -> float:
+        return self.cost
+
+    def accepts(self, source: Layout, result: Layout = ()) -> bool:
+        return source == self.layout or source[-1] == self.innermost or not self.cost
+
+    def backward(self, result: Layout) -> Layout:
+        return self.layout
+
+
+@dataclass(frozen=True)
+class Paired(Link):
+    """Input axes `sources` run with output axes `results`, and must lie in the same order."""
+
+    sources: tuple[int, ...]
+    results: tuple[int, ...]
+    source_axes: Layout
+    result_axes: Layout
+
+    def accepts(self, source: Layout, result: Layout) -> bool:
+        return self._as_results(source) == [axis for axis in result if axis in self.results]
+
+    def backward(self, result: Layout) -> Layout:
+        paired = [self.sources[self.results.index(a)] for a in result if a in self.results]
+        return arranged(self.source_axes, paired)
+
+    def forward(self, source: Layout) -> Layout | None:
+        if len(self.results) < 2:
+            return None
+        return arranged(self.result_axes, self._as_results(source))
+
+    def _as_results(self, source: Layout) -> list[int]:
+        return [self.results[self.sources.index(a)] for a in source if a in self.sources]
+
+
+@dataclass(frozen=True)
+class Recut(Link):
+    """A reshape: each run of axes must stay together, and in its logical order."""
+
+    sources: tuple[tuple[int, ...], ...]
+    results: tuple[tuple[int, ...], ...]
+    loose: bool = False
+    """Whether the last run may lie in any order, because its readers' weights can be permuted."""
+
+    @property
+    def merges(self) -> bool:
+        return any(len(run) > 1 for run in self.sources)
+
+    def accepts(self, source: Layout, result: Layout) -> bool:
+        return self.forward(source) == result
+
+    def backward(self, result: Layout) -> Layout | None:
+        return _recut(result, self.results, self.sources)
+
+    def forward(self, source: Layout) -> Layout | None:
+        runs = (*self.sources[:-1], self.last_run(source)) if self.loose else self.sources
+        return _recut(source, runs, self.results)
+
+    def last_run(self, source: Layout) -> tuple[int, ...]:
+        """The axes of the last run, as they lie in `source`."""
+        return tuple(axis for axis in source if axis in self.sources[-1])
+
+
+def _recut(layout: Layout, old: Sequence[Layout], new: Sequence[Layout]) -> Layout | None:
+    runs = {before[0]: (before, after) for before, after in zip(old, new, strict=True)}
+    result: Layout = ()
+    while layout:
+        before, after = runs.get(layout[0], ((), ()))
+        if not before or layout[: len(before)] != before:
+            return None
+        layout, result = layout[len(before) :], result + after
+    return result
+
+
+def natural_link(node: Node, at: int) -> Paired | Recut:
+    """The link of an input on which the kernel makes no demand."""
+    source, result = node.inputs[at].shape, node.output.shape
+    source_axes, result_axes = layout_of(source), layout_of(result)
+    if isinstance(node.op, Reshape) and source_axes:
+        runs = list(matching_axes(source, result))
+        return Recut(tuple(tuple(a) for a, _ in runs), tuple(tuple(b) for _, b in runs))
+    rules = node.access[at]
+    pairs = {a: rule.axis for a in source_axes if isinstance(rule := rules[a], Follows)}
+    if len(source) == len(result):  # an axis read whole, as softmax's is, stays where it was
+        pairs |= {a: a for a in source_axes if a not in pairs and a not in pairs.values()}
+    # Where two axes follow the same one, as on a diagonal, one of them speaks for both.
+    kept = {b: a for a, b in pairs.items() if b in result_axes}
+    return Paired(tuple(kept.values()), tuple(kept), source_axes, result_axes)

@@ -1,0 +1,23 @@
+"""Everything that makes a graph plainer without choosing anything for a target."""
+
+from __future__ import annotations
+
+from fissile.ir.graph import Graph
+from fissile.passes.affine import fold_affine
+from fissile.passes.algebra import simplify_algebra
+from fissile.passes.concats import simplify_concats
+from fissile.passes.identities import remove_identities
+from fissile.passes.padding import fold_padding
+from fissile.passes.transposes import sink_transposes
+from fissile.passes.views import collapse_views
+
+
+def simplify(graph: Graph) -> Graph:
+    """The same function in fewer, plain ops. Nothing is fused, so it can be split and written."""
+    graph = simplify_algebra(graph)
+    graph = remove_identities(graph)
+    graph = sink_transposes(graph)
+    graph = collapse_views(graph)
+    graph = simplify_concats(graph)
+    graph = fold_padding(graph)
+    return fold_affine(graph)

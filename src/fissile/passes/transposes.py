@@ -1,0 +1,114 @@
+"""Sinks transposes toward the outputs, where they meet and cancel.
+
+A transpose only relabels, so this moves no data: `assign_layouts` decides that. The aim is to make
+neighbours of the ops that fold and fuse, such as a convolution, its bias and its activation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.op import Op
+from fissile.ir.types import channels_last
+from fissile.ops.conv import Conv
+from fissile.ops.matmul import MatMul
+from fissile.ops.move import Gather
+from fissile.ops.resize import Resize
+from fissile.ops.views import Transpose
+from fissile.passes.editor import Editor, edit
+from fissile.passes.relabel import Perm, inverted, relabel
+
+TO_CHANNELS_LAST = channels_last(4)
+
+
+def sink_transposes(graph: Graph) -> Graph:
+    if not any(isinstance(node.op, Transpose | Resize) for node in graph.nodes):
+        return graph
+    return edit(graph, _sink)
+
+
+def transposed(editor: Editor, x: Value, perm: Perm) -> Value:
+    """`x` transposed, with no transpose of a transpose."""
+    source, first = _source(x)
+    if first is not None:
+        perm = tuple(first[axis] for axis in perm)
+    return editor.transpose(source, perm)
+
+
+def _source(x: Value) -> tuple[Value, Perm | None]:
+    """What `x` is a transpose of, and by what."""
+    if x.producer is not None and isinstance(x.producer.op, Transpose):
+        return x.producer.inputs[0], x.producer.op.perm
+    return x, None
+
+
+def _sink(editor: Editor, node: Node) -> Value | None:
+    op, inputs = node.op, editor.operands(node)
+    if isinstance(op, Transpose):
+        if _source(inputs[0])[1] is None:
+            return None
+        return transposed(editor, inputs[0], op.perm)
+    if isinstance(op, Resize):
+        return _under(editor, node, inputs, _resize_perm(op, _source(inputs[0])[1]))
+    if all(_source(x)[1] is None for x in inputs):
+        return None
+    if isinstance(op, MatMul):
+        return _as_convolution(editor, node, *inputs)
+    if isinstance(op, Gather):
+        return _gather(editor, node, op, *inputs)
+    return _under(editor, node, inputs, _source(_leader(editor, inputs))[1])
+
+
+def _leader(editor: Editor, inputs: Sequence[Value]) -> Value:
+    """The operand whose axes the others adopt: the last computed of those that do not broadcast."""
+
+    def rank(x: Value) -> tuple[bool, int, int]:
+        spread = sum(extent != 1 for extent in x.shape)
+        return x.constant is None, spread, editor.position(_source(x)[0])
+
+    return max(inputs, key=rank)
+
+
+def _under(editor: Editor, node: Node, inputs: Sequence[Value], perm: Perm | None) -> Value | None:
+    """The node's work on its inputs as they were before `perm`, and then the transpose."""
+    found = None if perm is None else relabel(node.op, perm)
+    if perm is None or found is None:
+        return None
+    back = inverted(perm)
+    return _then(editor, node, found.op, [transposed(editor, x, back) for x in inputs], found.perm)
+
+
+def _then(editor: Editor, node: Node, op: Op, inputs: Sequence[Value], perm: Perm) -> Value:
+    type = Transpose(inverted(perm)).infer(node.output.type)
+    return editor.transpose(editor.succeed(node, op, inputs, type), perm)
+
+
+def _resize_perm(op: Resize, perm: Perm | None) -> Perm | None:
+    """Images are resized as [N, C, H, W], whatever lies round them: kernels and formats need it."""
+    sampled = {axis for axis, sampling in enumerate(op.axes) if sampling is not None}
+    if perm is not None and all(perm[axis] > 1 for axis in sampled):
+        return perm
+    return TO_CHANNELS_LAST if len(op.axes) == 4 and 1 in sampled and sampled <= {1, 2} else None
+
+
+def _gather(editor: Editor, node: Node, op: Gather, x: Value, indices: Value) -> Value | None:
+    source, perm = _source(x)
+    if perm is None:
+        return None
+    at, added = perm[op.axis], indices.rank - 1
+    result: list[int] = []
+    for axis in perm:
+        result += range(at, at + indices.rank) if axis == at else [axis + added * (axis > at)]
+    return _then(editor, node, Gather(at), (source, indices), tuple(result))
+
+
+def _as_convolution(editor: Editor, node: Node, x: Value, weights: Value) -> Value | None:
+    """A float product over the channels of an image is a pointwise convolution."""
+    image, perm = _source(x)
+    plain = node.op == MatMul() and x.dtype.kind == "f" and weights.constant is not None
+    if not plain or perm != TO_CHANNELS_LAST or weights.shape[:2] != (1, 1) or not x.type.size:
+        return None
+    filters = editor.transpose(weights, (3, 2, 0, 1))
+    pointwise = Conv((1, 1), (1, 1), ((0, 0), (0, 0)))
+    return _then(editor, node, pointwise, (image, filters), perm)

@@ -1,0 +1,183 @@
+"""Collapses each chain of views to its shortest form.
+
+A chain is followed as an offset and strides into its first input, taken as row-major. That is spelt
+again as at most a slice, a reshape and a transpose, or as a move between depth and space.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import isqrt
+from typing import NamedTuple
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.op import Op, View
+from fissile.ir.types import Shape, TensorType, channels_last, dense_strides
+from fissile.ops.move import DepthToSpace, SpaceToDepth
+from fissile.ops.views import Reshape, Slice, Transpose
+from fissile.passes.editor import Editor, edit
+from fissile.passes.relabel import inverted
+
+LONGEST_CHAIN = 6
+"""Chains collapse as they grow, so a longer look back finds nothing more in practice."""
+
+
+class Run(NamedTuple):
+    """Elements at equal distances."""
+
+    size: int
+    stride: int
+
+
+class Place(NamedTuple):
+    """Where a view's elements lie in a row-major tensor."""
+
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+
+
+def collapse_views(graph: Graph) -> Graph:
+    return edit(graph, _collapse)
+
+
+def _collapse(editor: Editor, node: Node) -> Value | None:
+    if not isinstance(node.op, Reshape | Transpose | Slice) or not node.output.type.size:
+        return None
+    root = editor[node.inputs[0]]
+    chain: list[tuple[View, TensorType]] = [(node.op, root.type)]
+    passed: list[Node] = []
+    best: tuple[Value, list[Op], list[Node]] | None = None
+    most = 0
+    while True:
+        ops = _respelt(chain, node.output.shape)
+        if ops is not None:
+            saved = _length(op for op, _ in chain) - _length(ops)
+            if saved > most and _keeps_scales(root.type, ops, node.output.type):
+                best, most = (root, ops, passed), saved
+        before = root.producer
+        if before is None or not isinstance(before.op, Reshape | Transpose | Slice):
+            break
+        if len(chain) == LONGEST_CHAIN:
+            break
+        root, passed = before.inputs[0], [before, *passed]
+        chain.insert(0, (before.op, root.type))
+    if best is None:
+        return None
+    x, ops, passed = best
+    for op in ops[:-1]:
+        x = editor.apply(op, x)
+    return editor.succeed(node, ops[-1], (x,), merged=passed) if ops else x
+
+
+def _length(ops: Iterable[Op]) -> int:
+    """Of two chains that are as long, the one with fewer transposes is the shorter."""
+    return sum(LONGEST_CHAIN + 1 + isinstance(op, Transpose) for op in ops)
+
+
+def _keeps_scales(x: TensorType, ops: Sequence[Op], result: TensorType) -> bool:
+    if x.quantization is not None and x.quantization.axis is not None:
+        for op in ops:
+            x = op.infer(x)
+    return x.quantization == result.quantization
+
+
+def _respelt(chain: Sequence[tuple[View, TensorType]], shape: Shape) -> list[Op] | None:
+    """The usual spelling of a chain whose result has `shape`, if it has one."""
+    source = chain[0][1].shape
+    offset, strides = 0, _row_major(source)
+    for at, (op, x) in enumerate(chain):
+        found = op.locate(x, strides)
+        if found is None:
+            last = at == len(chain) - 1
+            return _block_move(source, Place(offset, x.shape, strides), shape) if last else None
+        offset, strides = offset + found[0], found[1]
+    return _as_views(source, Place(offset, shape, strides))
+
+
+def _row_major(shape: Shape) -> tuple[int, ...]:
+    return dense_strides(shape, tuple(range(len(shape))))
+
+
+def _runs(axes: Iterable[tuple[int, int]]) -> list[Run]:
+    """Sizes and strides, outermost first, in the fewest runs that visit the same elements."""
+    runs: list[Run] = []
+    for size, stride in axes:
+        if runs and runs[-1].stride == size * stride and size != 1:
+            runs[-1] = Run(runs[-1].size * size, stride)
+        elif size != 1:
+            runs.append(Run(size, stride))
+    return runs
+
+
+def _as_views(source: Shape, place: Place) -> list[Op] | None:
+    shape, strides = place.shape, place.strides
+    spread = [axis for axis, extent in enumerate(shape) if extent != 1]
+    stored = sorted(spread, key=lambda axis: -abs(strides[axis]))
+    cut = _as_slice(source, place.offset, _runs((shape[a], strides[a]) for a in stored))
+    if cut is None:
+        return None
+    ops: list[Op] = [] if cut.sizes == source and min(cut.steps, default=1) == 1 else [cut]
+    if stored == spread:
+        return ops if cut.sizes == shape else [*ops, Reshape(shape)]
+    # The axes of size 1 go where the slice has them if that saves the reshape, or else stay put.
+    needs_reshape = len(cut.sizes) != len(shape) or (
+        [n for n in cut.sizes if n != 1] != [shape[axis] for axis in stored]
+    )
+    slots = shape if needs_reshape else cut.sizes
+    moving, units = iter(stored), (axis for axis, extent in enumerate(shape) if extent == 1)
+    order = [next(units if extent == 1 else moving) for extent in slots]
+    if needs_reshape:
+        ops.append(Reshape(tuple(shape[axis] for axis in order)))
+    return [*ops, Transpose(inverted(order))]
+
+
+def _as_slice(source: Shape, offset: int, runs: list[Run]) -> Slice | None:
+    """The slice of a row-major tensor that visits `runs`, in their order, from `offset`."""
+    picks: list[tuple[int, int, int]] = []
+    unit = 1
+    for extent in reversed(source):
+        start, size, step = offset // unit % extent, 1, 1
+        if runs and abs(runs[-1].stride) < unit * extent:
+            run = runs.pop()
+            size, (step, rest) = run.size, divmod(run.stride, unit)
+            if rest or not step:
+                return None
+            if not 0 <= start + (size - 1) * step < extent:  # it goes on into the next axis
+                size, rest = divmod(extent, abs(step))
+                if rest or run.size % size or not 0 <= start + (size - 1) * step < extent:
+                    return None
+                runs.append(Run(run.size // size, run.stride * size))
+        picks.insert(0, (start, size, step))
+        unit *= extent
+    if runs:
+        return None
+    return Slice(*(tuple(pick[field] for pick in picks) for field in range(3)))
+
+
+def _block_move(source: Shape, place: Place, shape: Shape) -> list[Op] | None:
+    """The move between depth and space that equals `place`, reshaped to `shape`."""
+    if len(source) != 4 or len(shape) != 4 or place.offset:
+        return None
+    wanted = _runs(zip(place.shape, place.strides, strict=True))
+    for perm in ((0, 1, 2, 3), channels_last(4)):
+        target = tuple(shape[axis] for axis in inverted(perm))
+        for op, axes in _block_moves(source, target):
+            if _runs(run for axis in perm for run in axes[axis]) == wanted:
+                return [op] if perm[1] == 1 else [op, Transpose(perm)]
+    return None
+
+
+def _block_moves(source: Shape, target: Shape) -> Iterator[tuple[Op, list[list[Run]]]]:
+    """Each move that turns one shape into the other, and the runs of each of its output's axes."""
+    (n, c, h, w), depth = source, target[1]
+    batch, plane = Run(n, c * h * w), h * w
+    b = isqrt(max(c // depth, depth // c))
+    if b > 1 and target == (n, depth, h * b, w * b) and depth * b * b == c:
+        for outermost in (False, True):
+            channel, column = (b * b * plane, plane) if outermost else (plane, depth * plane)
+            rows, columns = [Run(h, w), Run(b, b * column)], [Run(w, 1), Run(b, column)]
+            yield DepthToSpace(b, outermost), [[batch], [Run(depth, channel)], rows, columns]
+    if b > 1 and target == (n, c * b * b, h // b, w // b) and h % b == w % b == 0:
+        channels = [Run(b, w), Run(b, 1), Run(c, plane)]
+        yield SpaceToDepth(b), [[batch], channels, [Run(h // b, b * w)], [Run(w // b, b)]]

@@ -1,0 +1,38 @@
+"""The orders that the CPU kernels are fast in. They are correct in any."""
+
+from __future__ import annotations
+
+from fissile.ir.graph import Node
+from fissile.ir.types import channels_last
+from fissile.ops.conv import Conv, ConvTranspose
+from fissile.ops.elementwise import Fused, core_of
+from fissile.ops.matmul import MatMul
+from fissile.ops.move import DepthToSpace, SpaceToDepth
+from fissile.ops.pool import Pool
+from fissile.ops.resize import Resize
+from fissile.passes.demand import ANY, Demand, Want
+
+FEW_CHANNELS = 4
+"""Up to this many channels are read or written one by one, so their order does not matter."""
+
+
+def demands(node: Node) -> Demand | None:
+    """What a node's kernel wants. The kernels that are not named here run in any order."""
+    op = core_of(node.op)
+    arity = node.op.arity if isinstance(node.op, Fused) else len(node.inputs)
+    extras = len(node.inputs) - arity
+    if isinstance(op, MatMul):
+        return Demand((ANY, ANY, *[None] * extras), Want(innermost_only=True))
+    vectorised = isinstance(op, Conv | ConvTranspose | Pool | Resize | DepthToSpace | SpaceToDepth)
+    if not vectorised or node.output.rank < 3:
+        return None
+    order = channels_last(node.output.rank)
+    channels = Want(order, innermost_only=True)
+    dense = isinstance(op, Conv) and op.groups == 1
+    source = ANY if dense and node.inputs[0].shape[1] <= FEW_CHANNELS else channels
+    weights = [ANY] * (arity - 1)
+    few_outputs = isinstance(op, Conv | Resize) and node.output.shape[1] <= FEW_CHANNELS
+    if few_outputs or isinstance(op, DepthToSpace):
+        operands = [ANY if x.constant is None else None for x in node.inputs[arity:]]
+        return Demand((source, *weights, *operands), Want(order, penalty=0))
+    return Demand((source, *weights, *[None] * extras), channels)
