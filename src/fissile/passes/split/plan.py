@@ -1,0 +1,152 @@
+"""Chooses, for every node, how it is cut or why it stays whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+from fissile.errors import InputError
+from fissile.ir.access import Reduced, Region, whole
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.op import Op
+from fissile.ir.types import TensorType
+from fissile.ops.move import Concat
+from fissile.ops.views import Slice
+from fissile.passes.split.axes import IMAGE_AXES, links, summed_axis, trace_axis
+from fissile.passes.split.request import AXES, Split
+from fissile.passes.split.runs import Banded, divide_channels, grain_of, plan_runs
+from fissile.passes.split.shares import Partition
+
+Expressible: TypeAlias = Callable[[Op, Sequence[TensorType]], str | None]
+"""Why a file format cannot hold an op with these inputs, or None if it can."""
+
+
+@dataclass(frozen=True)
+class Folded:
+    """A node whose pieces each reduce an interval of `label`, and whose results are combined."""
+
+    node: Node
+    label: Reduced
+    parts: Partition
+    source: Node | None = None
+    """The banded node whose pieces it takes over."""
+
+    def reads(self, piece: int) -> list[Region]:
+        return [
+            tuple(
+                self.parts[piece] if rule == self.label else everything
+                for rule, everything in zip(maps, whole(x.shape), strict=True)
+            )
+            for x, maps in zip(self.node.inputs, self.node.access, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Plan:
+    split: Split
+    runs: Sequence[Sequence[Banded]]
+    folds: Sequence[Folded]
+    reasons: dict[Node, str]
+    """Why each of the other nodes that the split names stays whole."""
+
+
+def plan_split(graph: Graph, split: Split, lanes: int, expressible: Expressible | None) -> Plan:
+    """Plans again without the nodes whose pieces `expressible` refuses, until it refuses none."""
+    chosen, found = _chosen(graph, split), trace_axis(graph, split.axis)
+    refused: dict[Node, str] = {}
+    while True:
+        plan = _plan(graph, split, lanes, [node for node in chosen if node not in refused], found)
+        more = dict(_refusals(plan, expressible)) if expressible else {}
+        if not more:
+            return replace(plan, reasons=plan.reasons | refused)
+        refused |= more
+
+
+def _chosen(graph: Graph, split: Split) -> list[Node]:
+    if split.nodes is None:
+        return list(graph.nodes)
+    chosen: set[Node] = set()
+    for pattern in split.nodes:
+        exact = [node for node in graph.nodes if pattern in node.names]
+        matches = exact or [
+            node for node in graph.nodes if any(fnmatchcase(name, pattern) for name in node.names)
+        ]
+        if not matches:
+            raise InputError(f"the split names {pattern!r}, which matches no node of the model")
+        chosen.update(matches)
+    return [node for node in graph.nodes if node in chosen]
+
+
+def _plan(
+    graph: Graph, split: Split, lanes: int, chosen: Sequence[Node], found: dict[Value, int]
+) -> Plan:
+    obstacles = {node: _obstacle(node, split, found) for node in chosen}
+    axes = {node: found[node.output] for node in chosen if obstacles[node] is None}
+    runs = plan_runs(graph, split, axes, lanes)
+    bands = {band.node.output: band for run in runs for band in run}
+    folds, reasons = [], {}
+    for node in chosen:
+        if node.output not in bands:
+            if fold := _fold(node, split, lanes, bands):
+                folds.append(fold)
+            else:
+                reasons[node] = obstacles[node] or "it only renames elements"
+    return Plan(split, runs, folds, reasons)
+
+
+def _obstacle(node: Node, split: Split, found: dict[Value, int]) -> str | None:
+    """Why the node's output cannot be computed in bands."""
+    label, pieces = AXES[split.axis], len(split.shares)
+    if split.axis == "cin" and (summed := summed_axis(node)):
+        return f"{label} has size {summed.extent}, too small for {pieces} pieces"
+    if node.output not in found:
+        if any(found.get(link.value) == link.axis for link in links(node)):
+            return f"its results do not keep to their own part of {label}"
+        if split.axis in IMAGE_AXES or node.macs:
+            return f"it has no {label} axis that can be cut"
+        return "it has no weights, and does not carry on a cut of the channels"
+    axis = found[node.output]
+    extent, grain = node.output.shape[axis], grain_of(node, axis)
+    if not node.output.type.size:
+        return "its result is empty"
+    if extent < pieces:
+        return f"{label} has size {extent}, too small for {pieces} pieces"
+    if grain == extent:
+        return f"it computes all of {label} together"
+    if extent // grain < pieces:
+        return f"{label} has {extent // grain} groups, too few for {pieces} pieces"
+    if node.op == Concat(axis):
+        return f"it joins tensors along {label}"
+    return None
+
+
+def _fold(node: Node, split: Split, lanes: int, bands: dict[Value, Banded]) -> Folded | None:
+    if split.axis == "cin" and (summed := summed_axis(node)):
+        assert isinstance(summed.rule, Reduced)
+        if summed.extent >= len(split.shares):
+            return Folded(node, summed.rule, divide_channels(summed.extent, split, 1, lanes))
+    if split.axis in IMAGE_AXES and not node.macs and node.op.partials(node.types):
+        for value, axis, rule in links(node):
+            if value in bands and bands[value].axis == axis and isinstance(rule, Reduced):
+                return Folded(node, rule, bands[value].owned, bands[value].node)
+    return None
+
+
+def sliced_types(node: Node, regions: Sequence[Region]) -> list[TensorType]:
+    return [Slice.of(region).infer(x) for x, region in zip(node.types, regions, strict=True)]
+
+
+def _refusals(plan: Plan, expressible: Expressible) -> Iterator[tuple[Node, str]]:
+    for piece in range(len(plan.split.shares)):
+        for band in (band for run in plan.runs for band in run if band.computed[piece].size):
+            node, types = band.node, sliced_types(band.node, band.reads(piece))
+            op = node.op.restrict(band.region(piece), node.types)
+            if all(x.size for x in types) and (reason := expressible(op, types)):
+                yield node, reason
+        for fold in plan.folds:
+            partials = fold.node.op.partials(fold.node.types)
+            assert partials is not None
+            if reason := expressible(partials.piece, sliced_types(fold.node, fold.reads(piece))):
+                yield fold.node, reason

@@ -1,0 +1,72 @@
+"""Turns shares into intervals, and carries a partition from an op's output back to its input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from itertools import accumulate, pairwise
+from typing import TypeAlias
+
+from fissile.ir.access import Follows, Interval
+
+Partition: TypeAlias = tuple[Interval, ...]
+"""Intervals, none of them empty, that cover an axis in order."""
+
+
+def partition(
+    extent: int, shares: Sequence[float], grain: int, preferred: int, slack: float
+) -> Partition:
+    """Cuts at multiples of `grain`, of which the axis must hold one for each share.
+
+    The cuts fall on the largest divisor of `preferred` that keeps every piece within the fraction
+    `slack` of its share.
+    """
+    exact = [Fraction(share) for share in shares]
+    total = sum(exact)
+    ideal = [share * extent / total for share in exact]
+    for unit in range(preferred, grain, -grain):
+        if preferred % unit == 0 and -(-extent // unit) >= len(shares):
+            parts = _rounded(extent, ideal, unit)
+            if all(
+                abs(p.size - size) <= slack * size for p, size in zip(parts, ideal, strict=True)
+            ):
+                return parts
+    return _rounded(extent, ideal, grain)
+
+
+def _rounded(extent: int, sizes: Sequence[Fraction], unit: int) -> Partition:
+    units, ends = -(-extent // unit), [0]
+    for done, end in enumerate(accumulate(sizes[:-1]), 1):
+        nearest = int(end / unit + Fraction(1, 2))
+        ends.append(min(max(nearest, ends[-1] + 1), units - (len(sizes) - done)))
+    return _between([*(end * unit for end in ends), extent])
+
+
+def _between(ends: Sequence[int]) -> Partition:
+    return tuple(Interval(start, stop) for start, stop in pairwise(ends))
+
+
+def traced_back(parts: Partition, rule: Follows, extent: int) -> Partition | None:
+    """The partition of an input that lines up with `parts` of the output, if there is one.
+
+    Each cut falls in the middle of what both neighbours read, on a multiple of the stride.
+    """
+    bounds = rule.bounds(extent)
+    stride = max(bounds.scale // bounds.divisor, 1)
+    ends = [0]
+    for left, right in pairwise(rule.interval(part, extent) for part in parts):
+        if left.start > right.start or left.stop > right.stop:
+            return None
+        low, high = sorted((left.stop, right.start))
+        aligned = (low + high + stride) // (2 * stride) * stride
+        ends.append(aligned if low <= aligned <= high else (low + high) // 2)
+    result = _between([*ends, extent])
+    return result if all(part.size > 0 for part in result) else None
+
+
+def hull(intervals: Iterable[Interval], grain: int = 1) -> Interval:
+    """The least interval that holds all of these, and whose ends are multiples of `grain`."""
+    filled = [interval for interval in intervals if interval.size]
+    start = min((interval.start for interval in filled), default=0)
+    stop = max((interval.stop for interval in filled), default=0)
+    return Interval(start // grain * grain, -(-stop // grain) * grain)
