@@ -59,6 +59,10 @@ class Offer:
     """Bytes for each thread, aligned to 64."""
     in_place: frozenset[int] = frozenset()
     """The inputs that may share the output's memory, if they have its shape, strides and size."""
+    repeated: float = 0
+    """The part of `cycles` that is spent again for each part into which the channels are cut."""
+    pixels_per_pass: int = 0
+    """How many pixels share one reading of the weights; 0 for all those of a call."""
     fault: str = ""
     """What it means, for an `InputError`, when the kernel reports a fault."""
 

@@ -20,7 +20,7 @@ from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import Target
 
 CPU = "cpu"
-Core = TypeVar("Core", bound=Op)
+Core = TypeVar("Core", bound=Op, covariant=True)
 
 
 @dataclass(frozen=True)

@@ -135,14 +135,28 @@ class Sums:
     def __getitem__(self, pixel: int) -> list[Val]:
         return [total.value for total in self._sums[pixel]]
 
-    def step(self, pixels: Sequence[Pointer | None], row: Pointer) -> None:
-        """Adds each pixel's element times one row of the panel. None adds nothing."""
-        weights = [(row + first).load(self.lanes) for first in range(0, self.width, self.lanes)]
-        for sums, pixel in zip(self._sums, pixels, strict=True):
-            if pixel is not None:
-                element = pixel.load().splat(self.lanes)
-                for total, weight in zip(sums, weights, strict=True):
-                    total.value = multiply_add(element, weight, total.value)
+    def step(self, pixels: Sequence[Pointer], row: Pointer) -> None:
+        """Adds each pixel's element times one row of the panel."""
+        self.window_step([(pixel, [(i, 0)]) for i, pixel in enumerate(pixels)], [row])
+
+    def window_step(
+        self, elements: Sequence[tuple[Pointer, Sequence[tuple[int, int]]]], rows: Sequence[Pointer]
+    ) -> None:
+        """Several steps that share elements. Each element lists the (pixel, row) that use it."""
+        vectors = len(self._sums[0])
+        together = (len(self._sums) + len(rows)) * vectors < rows[0].code.machine.registers
+        for held in [range(len(rows))] if together else [[row] for row in range(len(rows))]:
+            weights = {
+                row: [(rows[row] + j * self.lanes).load(self.lanes) for j in range(vectors)]
+                for row in held
+            }
+            for pointer, uses in elements:
+                wanted = [(pixel, row) for pixel, row in uses if row in weights]
+                element = pointer.reload().splat(self.lanes) if wanted else None
+                for pixel, row in wanted:
+                    assert element is not None
+                    for total, weight in zip(self._sums[pixel], weights[row], strict=True):
+                        total.value = multiply_add(element, weight, total.value)
 
 
 class Lookahead:

@@ -12,9 +12,23 @@ from dataclasses import dataclass
 from fissile.ir.types import Shape
 from fissile.ops.conv import ConvTranspose
 from fissile.ops.window import Sliding
-from fissile.targets.cpu.dsl import Bool, Code, Int, Val, ceil_div, maximum, minimum
+from fissile.targets.cpu.dsl import Bool, Code, Int, ceil_div, maximum, minimum
 from fissile.targets.cpu.frame import Frame, Span
 from fissile.targets.offer import Axes
+
+
+UNROLLED_TAPS = 7
+"""A wider window is a loop, so that the code stays small."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """An input column that a run of pixels reads, counted from the run's own start."""
+
+    offset: Int
+    outside: Bool
+    uses: list[tuple[int, int]]
+    """Each a pixel of the run, and a position in the list of taps."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,32 @@ class Slide:
         if self.after:
             stop = minimum(ceil_div(maximum(extent - origin, 0), self.dilation), self.size)
         yield from ((tap, origin + tap * self.dilation) for tap in code.loop(first, stop))
+
+    @property
+    def is_looped(self) -> bool:
+        return self.size > UNROLLED_TAPS and not self.transposed
+
+    def columns(
+        self, code: Code, phase: Phase, start: Int, length: int, extent: Int
+    ) -> Iterator[tuple[list[Int], list[Column]]]:
+        """Loops over one row of the window for a run of pixels. Yields taps and what they read."""
+        if self.is_looped:
+            for tap in code.loop(self.size):
+                found = []
+                for pixel in range(length):
+                    offset = tap * self.dilation + (pixel * self.stride - self.before)
+                    at = start * self.stride + offset
+                    outside = bool(self.before or self.after) and (at < 0) | (at >= extent)
+                    found.append(Column(offset, outside, [(pixel, 0)]))
+                yield [tap], found
+            return
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for position, (_, shift) in enumerate(phase.taps):
+            for pixel in range(length):
+                uses.setdefault(pixel * phase.stride + shift, []).append((pixel, position))
+        found = [Column(j, phase.outside(start, length, j, extent), uses[j]) for j in sorted(uses)]
+        if inside := [column for column in found if column.outside is not True]:
+            yield [tap for tap, _ in phase.taps], inside
 
     def phases(self) -> list[Phase]:
         if not self.transposed:
@@ -103,7 +143,3 @@ def as_image(frame: Frame) -> Frame:
 
 def image_axes(rank: int) -> Axes:
     return Axes(0, 2, 3, 1) if rank == 4 else Axes(0, None, 2, 1)
-
-
-def is_known(condition: Bool, truth: bool) -> bool:
-    return not isinstance(condition, Val) and condition == truth

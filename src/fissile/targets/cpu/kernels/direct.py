@@ -8,9 +8,9 @@ from math import prod
 
 from fissile.ir.types import FLOAT32, Array
 from fissile.ops.conv import Convolution
-from fissile.targets.cpu.dsl import Bool, Int, Pointer, ceil_div, select
+from fissile.targets.cpu.dsl import Int, Pointer, ceil_div, select
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import (
     Lookahead,
@@ -23,12 +23,9 @@ from fissile.targets.cpu.tile import (
     runs,
     vectors_of,
 )
-from fissile.targets.cpu.window import Phase, Slide, as_image, image_axes, is_known, slides
+from fissile.targets.cpu.window import Phase, Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
-
-UNROLLED_TAPS = 7
-"""A wider window is a loop, so that the code stays small."""
 
 
 @kernel(CPU, Convolution)
@@ -40,7 +37,7 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
     filters, depth = w.shape[0] // op.groups, w.shape[1]
     period = columns.stride if columns.transposed else 1
     width = -(-result.shape[-1] // period)
-    longest = 6 if _is_looped(columns) else 16
+    longest = 6 if columns.is_looped else 16
     tile = choose_tile(machine, filters, width if context.fixed else None, longest)
 
     def pack(weights: Array) -> Array:
@@ -73,10 +70,6 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
         packed=frozenset({1}),
         in_place=context.epilogue_operands,
     )
-
-
-def _is_looped(columns: Slide) -> bool:
-    return columns.size > UNROLLED_TAPS and not columns.transposed
 
 
 @dataclass(frozen=True)
@@ -164,54 +157,25 @@ class Direct(Kernel):
             sums = Sums(
                 [(start + c * stride).load(lanes, count, stride) for c, count in parts], length
             )
-        for tap, row in self.rows.taps(code, y, source.shape[2]):
+        for row_tap, row in self.rows.taps(code, y, source.shape[2]):
             line = source.at(n, block.source_channel, row, x * phase.stride)
-            panel = block.panel + tap * (self.depth * self.columns.size * sums.width)
-            self._window_row(source, sums, block, phase, (x, length), line, panel, zero)
+            panel = block.panel + row_tap * (self.depth * self.columns.size * sums.width)
+            for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
+                # Padding stays on one zero, while the other columns step through their channels.
+                starts = [
+                    (line + j.offset * source.strides[3]).unless(j.outside, zero) for j in columns
+                ]
+                strides = [select(j.outside, 0, source.strides[1]) for j in columns]
+                for c in code.loop(self.depth):
+                    reads = zip(starts, strides, columns, strict=True)
+                    sums.window_step(
+                        [(start + c * stride, j.uses) for start, stride, j in reads],
+                        [panel + (c * self.columns.size + tap) * sums.width for tap in taps],
+                    )
+                    if block.ahead is not None:
+                        for _ in taps:
+                            block.ahead.step()
         cursor = epilogue.at(frame, n, block.first, y, x * phase.period + phase.first)
         for i in range(length):
             for total, (c, count) in zip(sums[i], parts, strict=True):
                 cursor.store(total, 1, count, {1: c, 3: i * phase.period})
-
-    def _window_row(
-        self,
-        source: View,
-        sums: Sums,
-        block: _Block,
-        phase: Phase,
-        run: tuple[Int, int],
-        line: Pointer,
-        panel: Pointer,
-        zero: Pointer,
-    ) -> None:
-        code, (x, length), extent = line.code, run, source.shape[3]
-
-        def reader(column: Int, outside: Bool) -> tuple[Pointer, Int] | None:
-            """Where a column's channels start, and their stride. Padding stays on one zero."""
-            if is_known(outside, True):
-                return None
-            start = line + column * source.strides[3]
-            return start.unless(outside, zero), select(outside, 0, source.strides[1])
-
-        def accumulate(taps: list[tuple[Int, list[tuple[Pointer, Int] | None]]]) -> None:
-            for c in code.loop(self.depth):
-                for tap, readers in taps:
-                    pixels = [read and read[0] + c * read[1] for read in readers]
-                    sums.step(pixels, panel + (c * self.columns.size + tap) * sums.width)
-                    if block.ahead is not None:
-                        block.ahead.step()
-
-        offsets = [i * phase.stride for i in range(length)]
-        if _is_looped(self.columns):
-            has_padding = bool(self.columns.before or self.columns.after)
-            for tap in code.loop(self.columns.size):
-                readers = []
-                for offset in offsets:
-                    column = tap * self.columns.dilation + (offset - self.columns.before)
-                    at = x * phase.stride + column
-                    readers.append(reader(column, has_padding and (at < 0) | (at >= extent)))
-                accumulate([(tap, readers)])
-            return
-        used = dict.fromkeys(offset + shift for _, shift in phase.taps for offset in offsets)
-        columns = {j: reader(j, phase.outside(x, length, j, extent)) for j in used}
-        accumulate([(tap, [columns[j + shift] for j in offsets]) for tap, shift in phase.taps])

@@ -1,0 +1,230 @@
+"""Windows over each channel by itself: depthwise convolution and pools.
+
+Vectors run along the channels. A run of pixels is computed at once, so that each input column is
+loaded once for all the windows that hold it.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from fissile.ir.types import FLOAT32, INT32, Array, DType, Shape
+from fissile.ops.conv import Convolution
+from fissile.ops.pool import AveragePool, MaxPool, lowest
+from fissile.ops.window import Pads, Sliding
+from fissile.targets.cpu.dsl import (
+    Int,
+    Pointer,
+    Val,
+    Variable,
+    ceil_div,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import blocks, padded, runs
+from fissile.targets.cpu.window import Phase, Slide, as_image, image_axes, slides
+from fissile.targets.offer import Offer, Weights
+from fissile.targets.registry import kernel
+
+
+@dataclass(frozen=True)
+class Channelwise(Kernel):
+    """The loop nest. Subclasses say how a window's elements combine."""
+
+    rows: Slide
+    columns: Slide
+    channels: int
+    lanes: int
+    pixels: int
+    epilogue: Epilogue
+
+    def padding(self, dtype: DType) -> float:
+        """An element that changes no result."""
+        return 0
+
+    def begin(self, frame: Frame, channel: Int, count: int) -> tuple[Val, Epilogue]:
+        """What a window's total starts from, and what is then left of the epilogue."""
+        dtype = frame.input(0).dtype
+        return frame.code.constant(self.padding(dtype), dtype, self.lanes), self.epilogue
+
+    def weight(self, frame: Frame, channel: Int, tap: Int) -> Val | None:
+        return None
+
+    @abstractmethod
+    def fold(self, total: Val, element: Val, weight: Val | None) -> Val: ...
+
+    def finish(self, frame: Frame, total: Val, y: Int, x: Int) -> Val:
+        return total
+
+    def emit(self, frame: Frame) -> None:
+        frame = as_image(frame)
+        code, (batch, channels, rows, columns) = frame.code, frame.region
+        source = frame.input(0)
+        outside = code.stack(source.dtype, self.lanes)
+        outside.store(code.constant(self.padding(source.dtype), source.dtype, self.lanes))
+        for n in code.loop(*batch):
+            for y in code.loop(*rows):
+                for phase in self.columns.phases():
+                    for x, length in runs(code, phase.pixels(columns), self.pixels):
+                        for c, count in blocks(code, channels, self.channels, self.lanes):
+                            self._run(frame, phase, (n, c, y, x), length, count, outside)
+
+    def _run(
+        self, frame: Frame, phase: Phase, at: Sequence[Int], length: int, count: int, pad: Pointer
+    ) -> None:
+        code, source, (n, c, y, x) = frame.code, frame.input(0), at
+        first, epilogue = self.begin(frame, c, count)
+        totals = [Variable(first) for _ in range(length)]
+        for row_tap, row in self.rows.taps(code, y, source.shape[2]):
+            line = source.at(n, c, row, x * phase.stride)
+            for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
+                weights = [self.weight(frame, c, row_tap * self.columns.size + tap) for tap in taps]
+                for column in columns:
+                    start = (line + column.offset * source.strides[3]).unless(column.outside, pad)
+                    stride = (
+                        1 if source.is_dense(1) else select(column.outside, 1, source.strides[1])
+                    )
+                    element = start.load(self.lanes, count, stride)
+                    for pixel, tap in column.uses:
+                        totals[pixel].value = self.fold(totals[pixel].value, element, weights[tap])
+        cursor = epilogue.at(frame, n, c, y, x * phase.period + phase.first)
+        for i, total in enumerate(totals):
+            cursor.store(self.finish(frame, total.value, y, x + i), 1, count, {3: i * phase.period})
+
+
+@dataclass(frozen=True)
+class Depthwise(Channelwise):
+    """Weights lie as (vector of channels, tap, lane)."""
+
+    def begin(self, frame: Frame, channel: Int, count: int) -> tuple[Val, Epilogue]:
+        epilogue, bias = self.epilogue.without_bias(frame, axis=1)
+        if bias is None:
+            return super().begin(frame, channel, count)
+        return bias.at(0, channel, 0, 0).load(self.lanes, count, bias.strides[1]), epilogue
+
+    def weight(self, frame: Frame, channel: Int, tap: Int) -> Val:
+        offset = channel * (self.rows.size * self.columns.size) + tap * self.lanes
+        return (frame.weights[0].to(FLOAT32) + offset).load(self.lanes)
+
+    def fold(self, total: Val, element: Val, weight: Val | None) -> Val:
+        assert weight is not None
+        return multiply_add(element, weight, total)
+
+
+@dataclass(frozen=True)
+class Largest(Channelwise):
+    def padding(self, dtype: DType) -> float:
+        return lowest(dtype)
+
+    def fold(self, total: Val, element: Val, weight: Val | None) -> Val:
+        larger = maximum(total, element)
+        return (
+            select(element.differs(element), element, larger) if total.dtype.kind == "f" else larger
+        )
+
+
+@dataclass(frozen=True)
+class Mean(Channelwise):
+    counted: Pads
+
+    def begin(self, frame: Frame, channel: Int, count: int) -> tuple[Val, Epilogue]:
+        dtype = frame.input(0).dtype
+        return frame.code.constant(
+            0, dtype if dtype.kind == "f" else INT32, self.lanes
+        ), self.epilogue
+
+    def fold(self, total: Val, element: Val, weight: Val | None) -> Val:
+        return total + element.to(total.dtype)
+
+    def finish(self, frame: Frame, total: Val, y: Int, x: Int) -> Val:
+        source = frame.input(0)
+        taps = _counted_taps(self.rows, y, source.shape[2], self.counted[0])
+        taps = taps * _counted_taps(self.columns, x, source.shape[3], self.counted[1])
+        divisor = frame.code.index(maximum(taps, 1)).to(total.dtype)
+        if total.dtype.kind == "f":
+            return total * (1.0 / divisor)
+        magnitude = (maximum(total, -total) + (divisor >> 1)) // divisor
+        return select(total < 0, -magnitude, magnitude).to(source.dtype)
+
+
+def _counted_taps(slide: Slide, at: Int, extent: Int, counted: tuple[int, int]) -> Int:
+    if counted == (slide.before, slide.after):
+        return slide.size
+    origin = at * slide.stride - slide.before
+    first = ceil_div(maximum(-counted[0] - origin, 0), slide.dilation)
+    stop = minimum(ceil_div(maximum(extent + counted[1] - origin, 0), slide.dilation), slide.size)
+    return maximum(stop - first, 0)
+
+
+def loop_nest(
+    context: Context[Sliding], window: Shape, lanes: int
+) -> tuple[Slide, Slide, int, int, int, Epilogue]:
+    """The fields of `Channelwise` for a node."""
+    rows, columns = slides(context.op, window)
+    held = 1 if columns.is_looped else columns.size
+    pixels = 4 if columns.is_looped else max(min(context.machine.registers - held - 3, 14), 1)
+    return rows, columns, context.result.shape[1], lanes, pixels, context.epilogue
+
+
+def offer(
+    name: str, context: Context[Sliding], code: Channelwise, weights: tuple[Weights, ...] = ()
+) -> Offer:
+    result = context.result
+    vectors = result.size // code.channels * -(-code.channels // code.lanes)
+    loads = code.rows.size * min(code.columns.stride, code.columns.size)
+    each = max(0.6 * code.rows.size * code.columns.size, 1.5 * loads) + context.store_cycles
+    return Offer(
+        name,
+        code,
+        cycles=vectors * each,
+        granule=(1, code.lanes, *[1] * (result.rank - 2)),
+        axes=image_axes(result.rank),
+        weights=weights,
+        packed=frozenset({1} if weights else ()),
+        in_place=context.epilogue_operands,
+    )
+
+
+@kernel(CPU, Convolution, priority=2)
+def depthwise(context: Context[Convolution]) -> Iterator[Offer]:
+    (x, w), lanes = context.types, context.machine.lanes
+    channels, taps = w.shape[0], prod(w.shape[2:])
+    applies = x.dtype == FLOAT32 and x.rank <= 4 and context.is_constant(1)
+    if not applies or not context.op.groups == channels == x.shape[1]:
+        return
+
+    def pack(weights: Array) -> Array:
+        grown = np.pad(weights.reshape(channels, taps), ((0, -channels % lanes), (0, 0)))
+        return grown.reshape(-1, lanes, taps).transpose(0, 2, 1)
+
+    weights = context.pack(1, ("depthwise", lanes), 4 * padded(channels, lanes) * taps, pack)
+    yield offer(
+        "depthwise", context, Depthwise(*loop_nest(context, w.shape[2:], lanes)), (weights,)
+    )
+
+
+@kernel(CPU, MaxPool)
+def max_pool(context: Context[MaxPool]) -> Iterator[Offer]:
+    (x,) = context.types
+    if x.rank <= 4 and (x.dtype == FLOAT32 or x.dtype.kind in "iu"):
+        lanes = context.machine.lanes_of(x.dtype)
+        yield offer("max pool", context, Largest(*loop_nest(context, context.op.kernel, lanes)))
+
+
+@kernel(CPU, AveragePool)
+def average_pool(context: Context[AveragePool]) -> Iterator[Offer]:
+    (x,), op = context.types, context.op
+    fits_int32 = x.dtype.kind in "iu" and prod(op.kernel) << 8 * x.dtype.itemsize < 2**31
+    if x.rank <= 4 and (x.dtype == FLOAT32 or fits_int32):
+        nest = loop_nest(context, op.kernel, context.machine.lanes)
+        yield offer("average pool", context, Mean(*nest, ((0, 0), *op.counted)[-2:]))

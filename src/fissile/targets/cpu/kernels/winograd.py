@@ -1,0 +1,289 @@
+"""Winograd's F(m x m, 3 x 3): a square of m x m outputs from (m + 2)^2 multiplies, not 9 m^2.
+
+Squares are taken a chunk at a time. Their inputs are transformed into scratch; for each panel of
+output channels, each of the (m + 2)^2 positions is one matrix product over the chunk; and the
+products are transformed back and stored. The points are 0, 1, -1 (and 2, -2), and infinity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fissile.ir.types import FLOAT32, Array
+from fissile.ops.conv import Conv
+from fissile.targets.cpu.dsl import (
+    Bool,
+    Int,
+    Pointer,
+    Val,
+    ceil_div,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.frame import Frame, Kernel, Span
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import (
+    Lookahead,
+    Sums,
+    Tile,
+    blocks,
+    choose_tile,
+    pack_panels,
+    padded,
+    runs,
+)
+from fissile.targets.cpu.window import image_axes
+from fissile.targets.offer import Offer
+from fissile.targets.registry import kernel
+
+_WEIGHTS = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
+
+
+def _spread(d: Sequence[Val]) -> list[Val]:
+    """The input transform along one axis."""
+    if len(d) == 4:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+    even, odd = multiply_add(d[2], -4.0, d[4]), multiply_add(d[1], -4.0, d[3])
+    upper, lower = d[4] - d[2], d[3] - d[1]
+    return [
+        multiply_add(d[0] - d[2], 4.0, upper),
+        even + odd,
+        even - odd,
+        multiply_add(lower, 2.0, upper),
+        multiply_add(lower, -2.0, upper),
+        multiply_add(lower, -4.0, d[5] - d[3]),
+    ]
+
+
+def _collect(p: Sequence[Val]) -> list[Val]:
+    """The output transform along one axis."""
+    even, odd = p[1] + p[2], p[1] - p[2]
+    if len(p) == 4:
+        return [p[0] + even, odd - p[3]]
+    far_even, far_odd = p[3] + p[4], p[3] - p[4]
+    return [
+        p[0] + even + far_even,
+        multiply_add(far_odd, 2.0, odd),
+        multiply_add(far_even, 4.0, even),
+        multiply_add(far_odd, 8.0, odd) + p[5],
+    ]
+
+
+def _both_axes(
+    transform: Callable[[Sequence[Val]], list[Val]], columns: Iterable[Sequence[Val]]
+) -> Iterator[list[Val]]:
+    """Yields the rows of a transformed square. Both ends are lazy, to keep few values live."""
+    columns = [transform(column) for column in columns]
+    for row in zip(*columns, strict=True):
+        yield transform(row)
+
+
+@kernel(CPU, Conv, priority=1)
+def winograd(context: Context[Conv]) -> Iterator[Offer]:
+    (x, w), op, machine = context.types, context.op, context.machine
+    plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (3, 3)
+    if not (plain and x.dtype == FLOAT32 and context.is_constant(1) and w.shape[1] >= 8):
+        return
+    if machine.l2:  # without a cache to speak of, memory is worth more than multiplies
+        sizes = (4, 2) if context.fixed else (4,) if w.shape[0] * w.shape[1] <= 2**16 else (2,)
+        yield from (_offer(context, size) for size in sizes)
+
+
+def _offer(context: Context[Conv], size: int) -> Offer:
+    machine, lanes, (filters, depth) = (
+        context.machine,
+        context.machine.lanes,
+        context.types[1].shape[:2],
+    )
+    count, _, height, width = context.result.shape
+    squares, positions = -(-height // size) * -(-width // size), (size + 2) ** 2
+    nbytes = 4 * positions * depth * padded(filters, lanes)
+    resident = nbytes <= machine.l2 // 2
+    # Weights that stay in L2 are cheap to read again, so one tile's worth of squares is enough.
+    room = machine.l2 * 5 // 8 // (4 * positions * (depth + 2 * lanes))
+    most = max(room, 8) if not resident else None
+    chunk = most and context.fixed and -(-squares // -(-squares // most))
+    tile = choose_tile(
+        machine, filters, chunk or None, longest=min(squares, 16) if context.fixed else 16
+    )
+    chunk = chunk or (max(most // tile.pixels, 1) if most else 1) * tile.pixels
+    code = Winograd(
+        size,
+        depth,
+        filters,
+        (context.op.pads[0][0], context.op.pads[1][0]),
+        tile,
+        chunk,
+        not resident,
+        context.epilogue,
+    )
+
+    def pack(weights: Array) -> Array:
+        mix = np.kron(_WEIGHTS[size], _WEIGHTS[size]).astype(FLOAT32)
+        taps = pack_panels(weights.transpose(2, 3, 1, 0).reshape(9 * depth, filters), tile)
+        panels = np.split(
+            taps, range(9 * depth * tile.channels, len(taps), 9 * depth * tile.channels)
+        )
+        return np.concatenate([(mix @ panel.reshape(9, -1)).ravel() for panel in panels])
+
+    spreading = -(-depth // lanes) * positions * 4.5
+    collecting = -(-filters // lanes) * (positions * 3.5 + size * size * context.store_cycles)
+    products = positions * depth * tile.step_cycles(chunk, filters) / chunk
+    return Offer(
+        f"winograd F({size},3) {tile}",
+        code,
+        cycles=count * squares * (spreading + products + collecting),
+        granule=(1, tile.channels, size, size),
+        axes=image_axes(4),
+        weights=(context.pack(1, ("winograd", size, tile.vectors, lanes), nbytes, pack),),
+        packed=frozenset({1}),
+        scratch=4 * chunk * (code.spread_pitch + code.product_pitch),
+        in_place=context.epilogue_operands,
+        repeated=count * squares * spreading,
+        pixels_per_pass=chunk * size * size,
+    )
+
+
+@dataclass(frozen=True)
+class Winograd(Kernel):
+    """Scratch holds a chunk's transformed inputs, then its products, by (square, position)."""
+
+    size: int
+    depth: int
+    filters: int
+    before: tuple[int, int]
+    tile: Tile
+    chunk: int
+    fetch_ahead: bool
+    epilogue: Epilogue
+
+    @property
+    def side(self) -> int:
+        return self.size + 2
+
+    @property
+    def spread_pitch(self) -> int:
+        """One vector more than it holds, so that a tile's squares fall in different cache sets."""
+        return self.side**2 * padded(self.depth, self.tile.lanes) + self.tile.lanes
+
+    @property
+    def product_pitch(self) -> int:
+        return self.side**2 * self.tile.channels + self.tile.lanes
+
+    def emit(self, frame: Frame) -> None:
+        code, (batch, channels, rows, columns) = frame.code, frame.region
+        across = ceil_div(columns.size, self.size)
+        total = across * ceil_div(rows.size, self.size)
+        spread = frame.scratch.to(FLOAT32)
+        products = spread + self.chunk * self.spread_pitch
+        zero = code.stack(FLOAT32, self.tile.lanes)
+        zero.store(code.constant(0, FLOAT32, self.tile.lanes))
+
+        def corner(square: Int) -> tuple[Int, Int]:
+            y, x = square // across, square % across
+            return rows.start + y * self.size, columns.start + x * self.size
+
+        for n in code.loop(*batch):
+            for first in code.loop(0, total, self.chunk):
+                count = minimum(total - first, self.chunk)
+                for i in code.loop(count):
+                    self._transform(
+                        frame, n, *corner(first + i), spread + i * self.spread_pitch, zero
+                    )
+                for c, width in blocks(code, channels, self.filters, self.tile.channels):
+                    self._multiply(frame, c, width, count, spread, products)
+                    for i in code.loop(count):
+                        at = (n, c, *corner(first + i))
+                        self._store(frame, at, width, products + i * self.product_pitch)
+
+    def _transform(self, frame: Frame, n: Int, y: Int, x: Int, to: Pointer, zero: Pointer) -> None:
+        code, source, lanes = frame.code, frame.input(0), self.tile.lanes
+        top, left = y - self.before[0], x - self.before[1]
+        # What the region does not need may not exist yet, so it counts as padding too.
+        bottom = minimum(frame.region[2].stop + (2 - self.before[0]), source.shape[2])
+        right = minimum(frame.region[3].stop + (2 - self.before[1]), source.shape[3])
+        lines = [source.at(n, 0, top + i, left) for i in range(self.side)]
+        inside = (
+            (top >= 0) & (left >= 0) & (top + self.side <= bottom) & (left + self.side <= right)
+        )
+
+        def element(i: int, j: int, c: Int, count: int, outside: Bool) -> Val:
+            start = lines[i] + c * source.strides[1] + j * source.strides[3]
+            stride = 1 if source.is_dense(1) else select(outside, 1, source.strides[1])
+            return start.unless(outside, zero).load(lanes, count, stride)
+
+        for whole in code.either(inside):
+            no_row = [not whole and (top + i < 0) | (top + i >= bottom) for i in range(self.side)]
+            no_column = [
+                not whole and (left + j < 0) | (left + j >= right) for j in range(self.side)
+            ]
+            for c, count in blocks(code, Span(0, self.depth), self.depth, lanes):
+                square = (
+                    [element(i, j, c, count, no_row[i] | no_column[j]) for i in range(self.side)]
+                    for j in range(self.side)
+                )
+                for i, row in enumerate(_both_axes(_spread, square)):
+                    for j, value in enumerate(row):
+                        (to + ((i * self.side + j) * padded(self.depth, lanes) + c)).store(value)
+
+    def _multiply(
+        self, frame: Frame, first: Int, channels: int, count: Int, spread: Pointer, to: Pointer
+    ) -> None:
+        code, lanes, positions = frame.code, self.tile.lanes, self.side**2
+        width = padded(channels, lanes)
+        for position in code.loop(positions):
+            panel = (
+                frame.weights[0].to(FLOAT32) + (first * positions + position * width) * self.depth
+            )
+            ahead = None
+            if self.fetch_ahead:
+                ahead = Lookahead(
+                    panel + width * self.depth, width, maximum(count // self.tile.pixels, 1)
+                )
+            for square, length in runs(code, Span(0, count), self.tile.pixels):
+                sums = Sums.zeros(code, length, channels, lanes)
+                source = spread + (
+                    square * self.spread_pitch + position * padded(self.depth, lanes)
+                )
+                for c in code.loop(self.depth):
+                    sums.step(
+                        [source + c + i * self.spread_pitch for i in range(length)],
+                        panel + c * width,
+                    )
+                    if ahead is not None:
+                        ahead.step()
+                target = to + (square * self.product_pitch + position * self.tile.channels)
+                for i in range(length):
+                    for j, total in enumerate(sums[i]):
+                        (target + (i * self.product_pitch + j * lanes)).store(total)
+
+    def _store(self, frame: Frame, at: Sequence[Int], channels: int, products: Pointer) -> None:
+        code, lanes, (n, first, y, x) = frame.code, self.tile.lanes, at
+        bottom, right = frame.region[2].stop, frame.region[3].stop
+        epilogue, bias = self.epilogue.without_bias(frame, axis=1)
+
+        def product(i: int, j: int, c: Int, count: int) -> Val:
+            value = (products + c + (i * self.side + j) * self.tile.channels).load(lanes)
+            if bias is None or (i, j) != (1, 1):  # that product enters every output once
+                return value
+            return value + bias.at(0, first + c, 0, 0).load(lanes, count, bias.strides[1])
+
+        for whole in code.either((y + self.size <= bottom) & (x + self.size <= right)):
+            for c, count in blocks(code, Span(0, channels), channels, lanes):
+                square = (
+                    [product(i, j, c, count) for i in range(self.side)] for j in range(self.side)
+                )
+                for i, row in enumerate(_both_axes(_collect, square)):
+                    cursor = epilogue.at(frame, n, first + c, y + i, x)
+                    for j, value in enumerate(row):
+                        with code.when(whole or (y + i < bottom) & (x + j < right)):
+                            cursor.store(value, 1, count, {3: j})
