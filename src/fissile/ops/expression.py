@@ -72,6 +72,19 @@ class Fn(Enum):
     SHIFT_LEFT = auto()
     SHIFT_RIGHT = auto()
     """Arithmetic for signed types. A shift by the type's width or more moves every bit out."""
+    ROUND_AWAY = auto()
+    """Halves go away from zero, as in C's `round`."""
+    RESCALE = auto()
+    """int32 (x, multiplier, shift): x * multiplier * 2**(shift - 31), rounded twice as in TFLite.
+
+    `x` shifts left by max(shift, 0) and wraps. Then h = (x * multiplier + 2**30) >> 31, in 64 bits.
+    The result is h / 2**max(-shift, 0), with halves away from zero. -31 <= shift <= 30.
+    """
+    LOOKUP = auto()
+    """The entry of the table in `Expr.value` that an 8- or 16-bit integer, read as unsigned, names.
+
+    The table is the bytes of 256 or 65536 elements of the result's type.
+    """
 
 
 COMPARISONS = frozenset({Fn.EQUAL, Fn.LESS, Fn.LESS_EQUAL})
@@ -85,7 +98,7 @@ class Expr:
     dtype: DType
     operands: tuple[Expr, ...] = ()
     value: Any = None
-    """A literal's number, or an argument's position."""
+    """A literal's number, an argument's position, or a lookup's table."""
     size: int = field(init=False)
     """Nodes in the tree, with shared ones counted each time."""
     _identity: tuple[object, ...] = field(init=False)
@@ -112,6 +125,8 @@ class Expr:
             return f"x{self.value}"
         if self.fn is Fn.LITERAL:
             return str(self.dtype.type(self.value))
+        if self.fn is Fn.LOOKUP:
+            return f"lookup({self.operands[0]!r}, {self.value!r})"
         head = self.dtype.name if self.fn is Fn.CAST else self.fn.name.lower()
         return f"{head}({', '.join(map(repr, self.operands))})"
 
@@ -194,6 +209,9 @@ class Expr:
                 result = node.value
             elif node.fn is Fn.CAST:
                 result = _cast(operands[0], node.dtype)
+            elif node.fn is Fn.LOOKUP:
+                # A negative index counts from the end, which is where its unsigned reading lies.
+                result = np.frombuffer(node.value, node.dtype)[operands[0]]
             else:
                 result = _NUMPY[node.fn](*operands)
             known[node] = np.asarray(result, node.dtype)
@@ -250,6 +268,20 @@ def _erf(x: Array) -> Array:
     return np.fromiter(map(math.erf, x.ravel().tolist()), FLOAT64, x.size).reshape(x.shape)
 
 
+def round_away(x: Any) -> Array:
+    """`Fn.ROUND_AWAY` on arrays."""
+    whole = np.trunc(x)
+    return np.asarray(np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole))
+
+
+def rescale(x: Any, multiplier: Any, shift: Any) -> Array:
+    """`Fn.RESCALE` on arrays, in int64."""
+    x, shift = np.asarray(x, np.int64), np.asarray(shift, np.int64)
+    raised = (x << np.maximum(shift, 0)).astype(np.int32).astype(np.int64)
+    high, right = (raised * multiplier + (1 << 30)) >> 31, np.maximum(-shift, 0)
+    return np.asarray(np.sign(high) * ((np.abs(high) + ((1 << right) >> 1)) >> right))
+
+
 _NUMPY: dict[Fn, Callable[..., Any]] = {
     Fn.SELECT: np.where,
     Fn.ADD: np.add,
@@ -291,4 +323,6 @@ _NUMPY: dict[Fn, Callable[..., Any]] = {
     Fn.NOT: np.invert,
     Fn.SHIFT_LEFT: np.left_shift,
     Fn.SHIFT_RIGHT: np.right_shift,
+    Fn.ROUND_AWAY: round_away,
+    Fn.RESCALE: rescale,
 }
