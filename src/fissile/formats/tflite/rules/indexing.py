@@ -1,0 +1,147 @@
+"""Slices and gathers."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from fissile.formats.tflite.model import MAX_ELEMENTS
+from fissile.formats.tflite.registry import integer, integers, rule
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+from fissile.ir.types import FLOAT32, Quantization, TensorType
+from fissile.ops.builder import Builder, resolve_axis
+from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.quantize import computed_constant
+from fissile.ops.views import Slice
+
+
+def _sliced(b: Builder, x: Value, picks: list[range]) -> Value:
+    if picks == [range(n) for n in x.shape]:
+        return x
+    starts = tuple(picked.start if picked else 0 for picked in picks)
+    steps = tuple(picked.step if len(picked) > 1 else 1 for picked in picks)
+    return b.apply(Slice(starts, tuple(map(len, picks)), steps), x)
+
+
+@rule("SLICE")
+def slice_(b: Builder, x: Value, begin: Value, size: Value) -> Value:
+    axes = zip(integers(begin, "start"), integers(size, "size"), x.shape, strict=True)
+    return _sliced(b, x, [range(at, extent if n == -1 else at + n) for at, n, extent in axes])
+
+
+@rule("STRIDED_SLICE")
+def strided_slice(
+    b: Builder,
+    x: Value,
+    begin: Value,
+    end: Value,
+    strides: Value,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+    offset: bool = False,
+) -> Value:
+    entries = list(zip(*(integers(v, "bounds") for v in (begin, end, strides)), strict=True))
+    picks: list[range] = []
+    shape: list[int] = []
+
+    def keep_whole(count: int) -> None:
+        extents = x.shape[len(picks) : len(picks) + max(count, 0)]
+        shape.extend(extents)
+        picks.extend(map(range, extents))
+
+    for i, (start, stop, step) in enumerate(entries):
+        if ellipsis_mask >> i & 1:
+            later = sum(not new_axis_mask >> j & 1 for j in range(i + 1, len(entries)))
+            keep_whole(x.rank - len(picks) - later)
+        elif new_axis_mask >> i & 1:
+            shape.append(1)
+        else:
+            require(len(picks) < x.rank and step != 0, "its bounds do not suit its input")
+            indices = range(x.shape[len(picks)])
+            first = None if begin_mask >> i & 1 else start
+            if shrink_axis_mask >> i & 1:
+                at = indices[first or 0]
+                picks.append(range(at, at + 1))
+                continue
+            stop += indices[first::step].start if offset else 0
+            picks.append(indices[first : None if end_mask >> i & 1 else stop : step])
+            shape.append(len(picks[-1]))
+    keep_whole(x.rank)
+    return b.reshape(_sliced(b, x, picks), shape)
+
+
+@rule("REVERSE_V2")
+def reverse(b: Builder, x: Value, axes: Value) -> Value:
+    flipped = {resolve_axis(axis, x.rank) for axis in integers(axes, "axes")}
+    return _sliced(b, x, [range(n)[:: -1 if a in flipped else 1] for a, n in enumerate(x.shape)])
+
+
+def _flat_index(b: Builder, parts: list[Value], extents: tuple[int, ...]) -> Value:
+    """One index for several axes. If any part is outside its axis, so is the result."""
+
+    def combine(*indices: Expr) -> Expr:
+        flat, inside = indices[0], call(Fn.AND, indices[0] >= 0, indices[0] < extents[0])
+        for index, extent in zip(indices[1:], extents[1:], strict=True):
+            flat = flat * extent + index
+            inside = call(Fn.AND, inside, call(Fn.AND, index >= 0, index < extent))
+        return select(inside, flat, prod(extents))
+
+    require(all(part.dtype.kind == "i" for part in parts), "its indices must be integers")
+    return b.map(combine, *(b.cast(p, np.promote_types(p.dtype, np.int32)) for p in parts))
+
+
+@rule("GATHER")
+def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
+    axis = resolve_axis(axis, x.rank)
+    shared = batch_dims + indices.rank if batch_dims < 0 else batch_dims
+    if not shared:
+        return b.gather(x, indices, axis)
+    fits = 0 < shared <= axis and x.shape[:shared] == indices.shape[:shared]
+    require(fits, "its batch axes do not suit its inputs")
+    batches, between, extent = prod(x.shape[:shared]), prod(x.shape[shared:axis]), x.shape[axis]
+    rows = np.arange(batches * between).astype(np.promote_types(indices.dtype, np.int32))
+    parts = [computed_constant(b, rows.reshape(batches, between, 1))]
+    parts.append(b.reshape(indices, (batches, 1, -1)))
+    flat = b.reshape(x, (len(rows) * extent, *x.shape[axis + 1 :]))
+    picked = b.gather(flat, _flat_index(b, parts, (len(rows), extent)))
+    return b.reshape(picked, (*x.shape[:axis], *indices.shape[shared:], *x.shape[axis + 1 :]))
+
+
+@rule("GATHER_ND")
+def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
+    require(indices.rank and 0 < indices.shape[-1] <= x.rank, "its indices do not suit its input")
+    depth = indices.shape[-1]
+    parts = [b.reshape(part, indices.shape[:-1]) for part in b.split(indices, [1] * depth, -1)]
+    flat = b.reshape(x, (prod(x.shape[:depth]), *x.shape[depth:]))
+    return b.gather(flat, _flat_index(b, parts, x.shape[:depth]))
+
+
+@rule("EMBEDDING_LOOKUP")
+def embedding_lookup(b: Builder, indices: Value, table: Value, *, out: TensorType) -> Value:
+    rows = b.gather(table, indices)
+    if out.dtype == table.dtype:
+        return rows
+    scales = table.type.quantization or Quantization((), ())
+    require(scales.scale and not scales.axis, "its table needs one scale, or one for each row")
+    gains = computed_constant(b, np.array(scales.scale, FLOAT32))
+    if scales.axis is not None:
+        gains = b.reshape(b.gather(gains, indices), indices.shape + (1,) * (table.rank - 1))
+    return b.map(lambda v, gain: v.cast(np.int8).cast(FLOAT32) * gain, rows, gains)
+
+
+@rule("ONE_HOT")
+def one_hot(
+    b: Builder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0
+) -> Value:
+    at, count = resolve_axis(axis, indices.rank + 1), integer(depth, "depth")
+    require(0 <= count < MAX_ELEMENTS, "its depth may not be negative")
+    classes = np.arange(count, dtype=indices.dtype).reshape(-1, *[1] * (indices.rank - at))
+    spread = b.reshape(indices, (*indices.shape[:at], 1, *indices.shape[at:]))
+    operands = spread, computed_constant(b, classes), on, off
+    return b.map(lambda i, c, hit, miss: select(call(Fn.EQUAL, i, c), hit, miss), *operands)

@@ -1,0 +1,205 @@
+"""Convolutions and matrix products: float, integer and hybrid."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import tflite
+
+from fissile.errors import UnsupportedError
+from fissile.formats.tflite.hybrid import hybrid_product, is_hybrid, weight_scales
+from fissile.formats.tflite.registry import (
+    activate,
+    integers,
+    output_grid,
+    rule,
+    to_channels_first,
+    to_channels_last,
+)
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+from fissile.ir.types import INT16, INT32, UINT8, Array, Shape, TensorType
+from fissile.ops.builder import Builder
+from fissile.ops.conv import Conv, ConvTranspose
+from fissile.ops.matmul import MatMul
+from fissile.ops.quantize import Grid, Rounding, requantize
+from fissile.ops.window import Pads, same_pads
+
+
+def window_pads(padding: int, sizes: Shape, kernel: Shape, strides: Shape, gaps: Shape) -> Pads:
+    require(padding in (tflite.Padding.SAME, tflite.Padding.VALID), "its padding is unknown")
+    require(min(*kernel, *strides, *gaps) > 0, "its window's sizes and steps must be positive")
+    if padding == tflite.Padding.VALID:
+        return ((0, 0),) * len(kernel)
+    return same_pads(sizes, kernel, strides, gaps)
+
+
+@rule("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
+def conv(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    kind: str,
+    out: TensorType,
+    padding: int,
+    stride_h: int,
+    stride_w: int,
+    stride_d: int = 1,
+    dilation_h_factor: int = 1,
+    dilation_w_factor: int = 1,
+    dilation_d_factor: int = 1,
+    fused_activation_function: int = 0,
+    pads: Pads | None = None,
+) -> Value:
+    order = {"CONV_2D": (0, 3, 1, 2), "CONV_3D": (4, 3, 0, 1, 2)}.get(kind, (3, 0, 1, 2))
+    x, weights = to_channels_first(b, x, len(order)), b.transpose(weights, order)
+    spatial = slice(2 - x.rank, None)
+    strides = (stride_d, stride_h, stride_w)[spatial]
+    dilations = (dilation_d_factor, dilation_h_factor, dilation_w_factor)[spatial]
+    pads = pads or window_pads(padding, x.shape[2:], weights.shape[2:], strides, dilations)
+    op = Conv(strides, dilations, pads, x.shape[1] // weights.shape[1])
+    activation = fused_activation_function
+    if x.dtype.kind != "f":
+        return to_channels_last(b, _integer_conv(b, op, x, weights, bias, out, activation))
+    if is_hybrid(x, weights):
+        scales = weight_scales(weights, 0)
+        asymmetric = kind != "CONV_2D" or len(set(scales)) > 1
+        y = hybrid_product(b, op, x, weights, scales, 1, asymmetric)
+    else:
+        y = b.apply(op, x, weights)
+    return to_channels_last(b, _finish(b, y, bias, 1, activation))
+
+
+@rule("TRANSPOSE_CONV")
+def transpose_conv(
+    b: Builder,
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    out: TensorType,
+    padding: int,
+    stride_h: int,
+    stride_w: int,
+    fused_activation_function: int = 0,
+) -> Value:
+    x, weights = to_channels_first(b, x), to_channels_first(b, weights)
+    wanted, strides, kernel = integers(shape, "shape"), (stride_h, stride_w), weights.shape[2:]
+    require(len(wanted) == 4 and wanted[3] == weights.shape[0], "its shape does not suit it")
+    sizes = tuple(wanted[1:3])
+    # The padding is that of the convolution from the output back to the input.
+    starts = [pad[0] for pad in window_pads(padding, sizes, kernel, strides, (1, 1))]
+    axes = zip(x.shape[2:], strides, kernel, starts, sizes, strict=True)
+    pads = tuple((start, (n - 1) * s + k - start - size) for n, s, k, start, size in axes)
+    op, activation = ConvTranspose(strides, (1, 1), pads), fused_activation_function
+    if x.dtype.kind != "f":
+        return to_channels_last(b, _integer_conv(b, op, x, weights, bias, out, activation))
+    if is_hybrid(x, weights):
+        y = hybrid_product(b, op, x, weights, weight_scales(weights, 0), 1, asymmetric=True)
+    else:
+        y = b.apply(op, x, weights)
+    return to_channels_last(b, _finish(b, y, bias, 1, activation))
+
+
+@rule("FULLY_CONNECTED")
+def fully_connected(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    out: TensorType,
+    fused_activation_function: int = 0,
+    weights_format: int = 0,
+    keep_num_dims: bool = False,
+    asymmetric_quantize_inputs: bool = False,
+) -> Value:
+    if weights_format != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
+        raise UnsupportedError("shuffled weights are not supported")
+    require(weights.rank == 2, "its weights must be a matrix")
+    filters, depth = weights.shape
+    rows, columns = b.reshape(x, (-1, depth)), b.transpose(weights, (1, 0))
+    if is_hybrid(x, weights):
+        scales = weight_scales(columns, 1)
+        y = hybrid_product(b, MatMul(), rows, columns, scales, -1, asymmetric_quantize_inputs)
+        y = _finish(b, y, bias, 1, fused_activation_function)
+    elif x.dtype.kind == "f":
+        y = _finish(b, b.apply(MatMul(), rows, columns), bias, 1, fused_activation_function)
+    else:
+        source, grid = Grid.of(x.type), output_grid(out, fused_activation_function)
+        sums = b.apply(MatMul(source.zero, _weight_zero(weights)), rows, columns)
+        factors = source.scale * weight_scales(columns, 1) / grid.scale
+        y = requantize(b, sums, bias, factors, 1, grid, Rounding.FLOAT64)
+    return b.reshape(y, (*x.shape[:-1], filters)) if keep_num_dims else y
+
+
+@rule("BATCH_MATMUL")
+def batch_matmul(
+    b: Builder,
+    x: Value,
+    y: Value,
+    *,
+    out: TensorType,
+    adj_x: bool = False,
+    adj_y: bool = False,
+    asymmetric_quantize_inputs: bool = False,
+) -> Value:
+    require(min(x.rank, y.rank) >= 2, "it needs matrices")
+    rank = max(x.rank, y.rank)
+    swapped = (*range(rank - 2), rank - 1, rank - 2)
+    x, y = b.with_rank(x, rank), b.with_rank(y, rank)
+    x, y = b.transpose(x, swapped) if adj_x else x, b.transpose(y, swapped) if adj_y else y
+    if is_hybrid(x, y):
+        scales = weight_scales(y, rank - 1)
+        return hybrid_product(b, MatMul(), x, y, scales, -1, asymmetric_quantize_inputs)
+    if x.dtype.kind == "f" or x.type.quantization is None:
+        return b.apply(MatMul(), x, y)
+    source = Grid.of(x.type)
+    sums = b.apply(MatMul(source.zero, _weight_zero(y)), x, y)
+    if out.dtype == INT32:
+        return sums
+    grid = Grid.of(out)
+    factors = _narrow_factors(source, weight_scales(y, rank - 1), grid)
+    rounding = Rounding.WIDE if x.dtype == INT16 else Rounding.TWICE
+    return requantize(b, sums, None, factors, rank - 1, grid, rounding)
+
+
+def _finish(b: Builder, y: Value, bias: Value | None, axis: int, activation: int) -> Value:
+    if bias is not None:
+        require(bias.type.size == y.shape[axis], "it needs one bias for each channel")
+        y = b.add(y, b.reshape(bias, [-1 if a == axis else 1 for a in range(y.rank)]))
+    return activate(b, y, activation)
+
+
+def _integer_conv(
+    b: Builder,
+    op: Conv | ConvTranspose,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    out: TensorType,
+    activation: int,
+) -> Value:
+    source, grid, scales = Grid.of(x.type), output_grid(out, activation), weight_scales(weights, 0)
+    # The int8 kernels take their weights as symmetric, whatever the file says.
+    weight_zero = _weight_zero(weights) if x.dtype == UINT8 else 0
+    sums = b.apply(replace(op, input_zero=source.zero, weight_zero=weight_zero), x, weights)
+    factors = source.scale * scales / grid.scale
+    if x.dtype == UINT8:
+        factors = _narrow_factors(source, scales, grid)
+    wide = x.dtype == INT16 and (bias is None or bias.dtype != INT32)
+    return requantize(b, sums, bias, factors, 1, grid, Rounding.WIDE if wide else Rounding.TWICE)
+
+
+def _narrow_factors(source: Grid, scales: Array, grid: Grid) -> Array:
+    """TFLite's older kernels round the product of the two scales to float32."""
+    return np.asarray((source.scale * scales).astype(np.float32), np.float64) / grid.scale
+
+
+def _weight_zero(weights: Value) -> int:
+    scales = weights.type.quantization
+    return scales.zero_point[0] if scales is not None and scales.axis is None else 0

@@ -1,0 +1,228 @@
+"""The LSTM, unrolled over time. All gates share one matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import log2
+from typing import TypeAlias
+
+import numpy as np
+
+from fissile.errors import ModelError, UnsupportedError
+from fissile.formats.tflite.hybrid import hybrid_product, is_hybrid, weight_scales
+from fissile.formats.tflite.registry import activated, rule
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+from fissile.ir.types import INT8, INT16, INT32, Array, TensorType
+from fissile.ops.builder import Builder
+from fissile.ops.expression import Expr, Fn, call
+from fissile.ops.fixed_point import Q15
+from fissile.ops.lookup import every_value, lookup
+from fissile.ops.matmul import MatMul
+from fissile.ops.quantize import Grid, Rounding, halved, requantize, scaled, tagged
+
+Step: TypeAlias = Callable[[Value, Value, Value], tuple[Value, Value]]
+"""From the input's share of the gates, the hidden state and the cell, to the next two states."""
+
+_GATES = ("input", "forget", "cell", "output")
+_GATE_GRID = Grid(INT16, 2.0**-12, 0, -32768, 32767)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """Lists and dictionaries leave out the input gate if it is coupled to the forget gate."""
+
+    gates: tuple[str, ...]
+    input: list[Value]
+    recurrent: list[Value]
+    bias: list[Value]
+    peephole: dict[str, Value]
+    norm: dict[str, Value]
+    projection: Value | None
+    projection_bias: Value | None
+
+    @staticmethod
+    def of(tensors: Sequence[Value | None]) -> _Weights:
+        def by_gate(start: int, names: Sequence[str] = _GATES) -> dict[str, Value]:
+            pairs = zip(names, tensors[start:], strict=False)
+            return {name: x for name, x in pairs if x is not None and x.type.size}
+
+        groups = by_gate(1), by_gate(5), by_gate(12)
+        gates = tuple(groups[0])
+        complete = gates in (_GATES, _GATES[1:]) and all(tuple(g) == gates for g in groups)
+        require(complete, "some of its gates lack weights")
+        inputs, recurrent, bias = (list(group.values()) for group in groups)
+        peephole, last = by_gate(9, ("input", "forget", "output")), by_gate(16, ("weights", "bias"))
+        return _Weights(
+            gates,
+            inputs,
+            recurrent,
+            bias,
+            peephole,
+            by_gate(20),
+            *map(last.get, ("weights", "bias")),
+        )
+
+    def split(self, b: Builder, x: Value) -> dict[str, Value]:
+        count = len(self.gates)
+        return dict(zip(self.gates, b.split(x, [x.shape[-1] // count] * count, -1), strict=True))
+
+
+@rule("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM", updates=(18, 19))
+def lstm(
+    b: Builder,
+    *tensors: Value | None,
+    kind: str,
+    intermediates: Sequence[TensorType],
+    fused_activation_function: int,
+    cell_clip: float = 0,
+    proj_clip: float = 0,
+    time_major: bool = False,
+    asymmetric_quantize_inputs: bool = False,
+    diagonal_recurrent_tensors: bool = False,
+    kernel_type: int = 0,
+) -> tuple[Value, Value, Value]:
+    if diagonal_recurrent_tensors or kernel_type:
+        raise UnsupportedError("diagonal weights and the basic kernel are not supported")
+    require(len(tensors) in (20, 24), "it needs 20 or 24 inputs")
+    x, hidden, cell, weights = tensors[0], tensors[18], tensors[19], _Weights.of(tensors)
+    if x is None or hidden is None or cell is None:
+        raise ModelError("it needs an input and two states")
+    require(x.rank in (2, 3) and x.type.size, "its input must be a batch of sequences")
+    time = 0 if time_major or kind == "LSTM" or x.rank == 2 else 1
+    sequence = b.with_rank(x, 3)
+    batch, rows = sequence.shape[1 - time], b.reshape(x, (-1, x.shape[-1]))
+    hidden, cell = b.reshape(hidden, (batch, -1)), b.reshape(cell, (batch, -1))
+    if x.dtype.kind == "f":
+        options = fused_activation_function, cell_clip, proj_clip, asymmetric_quantize_inputs
+        shares, step = _float_cell(b, rows, weights, *options)
+    else:
+        shares, step = _integer_cell(
+            b, rows, weights, hidden.type, cell.type, intermediates, cell_clip, proj_clip
+        )
+    shares, outputs = b.reshape(shares, (*sequence.shape[:2], -1)), []
+    for t in range(sequence.shape[time]):
+        hidden, cell = step(b.reshape(b.slice(shares, time, t, t + 1), (batch, -1)), hidden, cell)
+        outputs.append(b.reshape(hidden, (batch, 1, -1) if time else (1, batch, -1)))
+    return b.reshape(b.concat(outputs, time), (*x.shape[:-1], -1)), hidden, cell
+
+
+def _columns(b: Builder, matrices: Sequence[Value]) -> Value:
+    """Side by side, without the scales, which differ."""
+    return b.transpose(b.concat([tagged(b, w, None) for w in matrices], 0), (1, 0))
+
+
+def _scales(matrices: Sequence[Value]) -> Array:
+    return np.concatenate([np.broadcast_to(weight_scales(w, 0), w.shape[:1]) for w in matrices])
+
+
+def _float_cell(
+    b: Builder,
+    rows: Value,
+    weights: _Weights,
+    activation: int,
+    cell_clip: float,
+    projection_clip: float,
+    asymmetric: bool,
+) -> tuple[Value, Step]:
+    def product(x: Value, matrices: Sequence[Value]) -> Value:
+        columns = _columns(b, matrices)
+        if is_hybrid(x, columns):
+            return hybrid_product(b, MatMul(), x, columns, _scales(matrices), -1, asymmetric)
+        return b.matmul(x, columns)
+
+    def complete(name: str, gate: Value, cell: Value) -> Value:
+        if (peephole := weights.peephole.get(name)) is not None:
+            if is_hybrid(cell, peephole):
+                peephole = b.mul(b.cast(b.cast(peephole, INT8), cell.dtype), _scales([peephole])[0])
+            gate = b.map(lambda g, w, c: g + w * c, gate, peephole, cell)
+        if not weights.norm:
+            return gate
+        centred = b.sub(gate, b.reduce("mean", gate, -1))
+        variance = b.reduce("mean", b.mul(centred, centred), -1)
+        operands = centred, variance, weights.norm[name], weights.bias[weights.gates.index(name)]
+        return b.map(lambda g, v, w, bias: g / call(Fn.SQRT, v + 1e-8) * w + bias, *operands)
+
+    def clipped(x: Expr, limit: float) -> Expr:
+        return x.clip(-limit, limit) if limit > 0 else x
+
+    def update(cell: Expr, candidate: Expr, forget: Expr, admit: Expr | None = None) -> Expr:
+        kept = call(Fn.SIGMOID, forget)
+        admitted = 1 - kept if admit is None else call(Fn.SIGMOID, admit)
+        return clipped(kept * cell + admitted * activated(candidate, activation), cell_clip)
+
+    def step(share: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+        gates = weights.split(b, b.add(product(hidden, weights.recurrent), share))
+        early = [complete(name, gates[name], cell) for name in reversed(weights.gates[:-1])]
+        cell = b.map(update, cell, *early)
+        output = complete("output", gates["output"], cell)
+        hidden = b.map(lambda o, c: call(Fn.SIGMOID, o) * activated(c, activation), output, cell)
+        if weights.projection is not None:
+            bias = weights.projection_bias or 0
+            projected = product(hidden, [weights.projection])
+            hidden = b.map(lambda p, c: clipped(p + c, projection_clip), projected, bias)
+        return hidden, cell
+
+    shares = product(rows, weights.input)
+    return shares if weights.norm else b.add(shares, b.concat(weights.bias, 0)), step
+
+
+def _integer_cell(
+    b: Builder,
+    rows: Value,
+    weights: _Weights,
+    hidden_type: TensorType,
+    cell_type: TensorType,
+    intermediates: Sequence[TensorType],
+    cell_clip: float,
+    projection_clip: float,
+) -> tuple[Value, Step]:
+    """8-bit inputs and weights, and 16-bit gates with three integer bits."""
+    usual = rows.dtype == INT8 and cell_type.dtype == INT16 and len(intermediates) == 5
+    if not usual or weights.norm or weights.peephole:
+        raise UnsupportedError(
+            "an integer LSTM must have int8 inputs and int16 gates, and no peephole or layer norm"
+        )
+    state, inner, memory = Grid.of(hidden_type), Grid.of(intermediates[4]), Grid.of(cell_type)
+    power = round(log2(memory.scale))
+    require(-15 <= power <= -9, "its cell's scale must be from 2**-15 to 2**-9")
+    limit = int(min(np.float32(cell_clip) / np.float32(memory.scale), 32767))
+    values = every_value(INT16)
+    logistic, tanh = Q15.logistic(values, 3).astype(INT16), Q15.tanh(values, 3).astype(INT16)
+    squash = Q15.tanh(values, 15 + power).astype(INT16)
+
+    def product(x: Value, matrices: Sequence[Value], bias: Value | None, grid: Grid) -> Value:
+        source = Grid.of(x.type)
+        sums = b.apply(MatMul(source.zero), x, _columns(b, matrices))
+        factors = _scales(matrices).astype(np.float32) * source.scale / np.float32(grid.scale)
+        return requantize(b, sums, bias, factors, 1, grid, Rounding.TWICE)
+
+    def update(cell: Expr, candidate: Expr, forget: Expr, admit: Expr | None = None) -> Expr:
+        kept = lookup(forget, logistic).cast(INT32)
+        admitted = 32767 - kept if admit is None else lookup(admit, logistic).cast(INT32)
+        added = halved(admitted * lookup(candidate, tanh).cast(INT32), 30 + power)
+        total = halved(kept * cell.cast(INT32), 15) + added
+        return total.clip(*((-limit, limit) if limit > 0 else (-32768, 32767))).cast(INT16)
+
+    def emit(gate: Expr, cell: Expr) -> Expr:
+        value = lookup(gate, logistic).cast(INT32) * lookup(cell, squash).cast(INT32)
+        return inner.store(scaled(value, np.float32(2.0**-30 / inner.scale)))
+
+    def step(share: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+        # Only the sum of the two shares saturates.
+        recurrent = product(hidden, weights.recurrent, None, wide)
+        total = b.map(lambda r, s: _GATE_GRID.store(r + s.cast(INT32)), recurrent, share)
+        gates = weights.split(b, total)
+        early = [gates[name] for name in reversed(weights.gates[:-1])]
+        cell = b.map(update, cell, *early, quantization=memory.quantization)
+        meaning = state if weights.projection is None else inner
+        hidden = b.map(emit, gates["output"], cell, quantization=meaning.quantization)
+        if weights.projection is not None:
+            hidden = product(hidden, [weights.projection], weights.projection_bias, projected)
+        return hidden, cell
+
+    wide = Grid(INT32, _GATE_GRID.scale, 0, -(2**16), 2**16)
+    bound = int(min(np.float32(projection_clip) / np.float32(state.scale), 127))
+    projected = Grid(INT8, state.scale, state.zero, -bound, bound) if bound > 0 else state
+    return product(rows, weights.input, b.concat(weights.bias, 0), _GATE_GRID), step

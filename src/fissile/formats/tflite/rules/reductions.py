@@ -1,0 +1,103 @@
+"""Reductions, softmax and normalisations."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fissile.errors import UnsupportedError
+from fissile.formats.tflite.registry import activate, integer, integers, is_quantized, rule
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+from fissile.ir.types import INT64, TensorType
+from fissile.ops.builder import Builder, resolve_axis
+from fissile.ops.expression import Fn, call
+from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.quantize import Grid, quantized_sum
+from fissile.ops.softmax import Softmax
+
+_KINDS = {
+    "MEAN": "mean",
+    "SUM": "sum",
+    "REDUCE_PROD": "product",
+    "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min",
+    "REDUCE_ANY": "max",
+    "REDUCE_ALL": "min",
+}
+
+
+def _needs_floats(x: Value) -> None:
+    if x.dtype.kind != "f":
+        raise UnsupportedError(f"it is supported for floats, not for {x.dtype}")
+
+
+@rule(*_KINDS)
+def reduce(
+    b: Builder, x: Value, axes: Value, *, kind: str, out: TensorType, keep_dims: bool = False
+) -> Value:
+    chosen = integers(axes, "axes") if x.rank else []
+    if is_quantized(x) and kind in ("MEAN", "SUM"):
+        return quantized_sum(b, x, chosen, Grid.of(out), keep_dims=keep_dims, mean=kind == "MEAN")
+    if is_quantized(x) and kind == "REDUCE_PROD":
+        _needs_floats(x)
+    if kind == "MEAN" and x.dtype.kind != "f":
+        return b.cast(b.reduce("mean", b.cast(x, INT64), chosen, keep_dims=keep_dims), x.dtype)
+    return b.reduce(_KINDS[kind], x, chosen, keep_dims=keep_dims)
+
+
+@rule("ARG_MAX", "ARG_MIN")
+def arg_extreme(b: Builder, x: Value, axis: Value, *, kind: str, out: TensorType) -> Value:
+    found = b.reduce(kind.replace("_", ""), x, integer(axis, "axis"), keep_dims=False)
+    return b.cast(found, out.dtype)
+
+
+@rule("CUMSUM")
+def cumulative_sum(
+    b: Builder, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    at = resolve_axis(integer(axis, "axis"), x.rank)
+    extent = x.shape[at]
+
+    def delayed(v: Value, by: int) -> Value:
+        kept = b.slice(v, at, by, None) if reverse else b.slice(v, at, 0, extent - by)
+        margin = (0, by) if reverse else (by, 0)
+        return b.pad(kept, [margin if a == at else (0, 0) for a in range(x.rank)])
+
+    x = delayed(x, 1) if exclusive and extent else x
+    for bit in range(max(extent - 1, 0).bit_length()):
+        x = b.add(x, delayed(x, 1 << bit))
+    return x
+
+
+@rule("SOFTMAX")
+def softmax(b: Builder, x: Value, *, out: TensorType, beta: float) -> Value:
+    if x.dtype.kind == "f":
+        return b.softmax(x if beta == 1 else b.mul(x, beta))
+    return b.apply(IntegerSoftmax(x.rank - 1, Grid.of(x.type).scale, beta, Grid.of(out)), x)
+
+
+@rule("LOG_SOFTMAX")
+def log_softmax(b: Builder, x: Value) -> Value:
+    _needs_floats(x)
+    return b.apply(Softmax((x.rank - 1,), log=True), x)
+
+
+@rule("L2_NORMALIZATION")
+def l2_normalization(b: Builder, x: Value, *, fused_activation_function: int = 0) -> Value:
+    _needs_floats(x)
+    norm = b.map(lambda s: call(Fn.SQRT, s).clip(1e-6), b.reduce("sum_squares", x, -1))
+    return activate(b, b.div(x, norm), fused_activation_function)
+
+
+@rule("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(
+    b: Builder, x: Value, *, radius: int, bias: float, alpha: float, beta: float
+) -> Value:
+    _needs_floats(x)
+    require(x.rank and radius >= 0, "its radius may not be negative")
+    radius = min(radius, x.shape[-1])
+    squares = b.reshape(b.mul(x, x), (-1, 1, 1, x.shape[-1]))
+    sums = b.conv(squares, np.ones((1, 1, 1, 2 * radius + 1)), padding=(0, radius))
+    return b.map(
+        lambda v, s: v * call(Fn.POW, bias + alpha * s, -beta), x, b.reshape(sums, x.shape)
+    )

@@ -1,0 +1,180 @@
+"""Ops that arrange elements, and arithmetic on shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import tflite
+
+from fissile.errors import UnsupportedError
+from fissile.formats.tflite.model import MAX_ELEMENTS
+from fissile.formats.tflite.registry import activate, integer, integers, is_quantized, rule, zero_of
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+from fissile.ir.types import FLOAT32, INT32, UINT8, TensorType
+from fissile.ops.builder import Builder, resolve_axis
+from fissile.ops.expression import round_away
+from fissile.ops.lookup import every_value, tabulate
+from fissile.ops.quantize import Grid, tagged
+
+
+@rule("RESHAPE")
+def reshape(
+    b: Builder, x: Value, shape: Value | None = None, *, new_shape: tuple[int, ...] = ()
+) -> Value:
+    if shape is not None and shape.rank == 1 and shape.dtype.kind == "i":
+        return b.reshape(x, integers(shape, "shape"))
+    return b.reshape(x, () if new_shape == (0,) else new_shape)  # old files spell a scalar [0]
+
+
+@rule("SQUEEZE")
+def squeeze(b: Builder, x: Value, *, squeeze_dims: tuple[int, ...] = ()) -> Value:
+    axes = [resolve_axis(axis, x.rank) for axis in squeeze_dims]
+    axes = axes or [axis for axis, n in enumerate(x.shape) if n == 1]
+    return b.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in axes])
+
+
+def _with_axis(b: Builder, x: Value, axis: int) -> Value:
+    at = resolve_axis(axis, x.rank + 1)
+    return b.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+
+
+@rule("EXPAND_DIMS")
+def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
+    return _with_axis(b, x, integer(axis, "axis"))
+
+
+@rule("TRANSPOSE")
+def transpose(b: Builder, x: Value, perm: Value) -> Value:
+    return b.transpose(x, integers(perm, "permutation"))
+
+
+@rule("CONCATENATION")
+def concatenation(
+    b: Builder, *inputs: Value, out: TensorType, axis: int = 0, fused_activation_function: int = 0
+) -> Value:
+    def on_output_grid(x: Value) -> Value:
+        if not is_quantized(x) or out.quantization in (None, x.type.quantization):
+            return x
+        require(x.dtype == UINT8, "its inputs and its output must have the same scale")
+        source, grid = Grid.of(x.type), Grid.of(out)
+        gain = np.float32(source.scale) * (1 / np.float32(grid.scale))
+        steps = round_away(every_value(x.dtype).astype(FLOAT32) * gain - source.zero * gain)
+        return tabulate(b, x, steps, grid, "CONCATENATION")
+
+    joined = b.concat([on_output_grid(x) for x in inputs], axis)
+    return activate(b, joined, fused_activation_function)
+
+
+@rule("PACK")
+def pack(b: Builder, *inputs: Value, axis: int = 0) -> Value:
+    return b.concat([_with_axis(b, x, axis) for x in inputs], axis)
+
+
+@rule("UNPACK")
+def unpack(b: Builder, x: Value, *, outputs: Sequence[TensorType], axis: int = 0) -> list[Value]:
+    at = resolve_axis(axis, x.rank)
+    parts = b.split(x, [1] * len(outputs), at)
+    return [b.reshape(part, (*x.shape[:at], *x.shape[at + 1 :])) for part in parts]
+
+
+@rule("SPLIT")
+def split(b: Builder, axis: Value, x: Value, *, outputs: Sequence[TensorType]) -> list[Value]:
+    at = resolve_axis(integer(axis, "axis"), x.rank)
+    return b.split(x, [x.shape[at] // len(outputs)] * len(outputs), at)
+
+
+@rule("SPLIT_V")
+def split_by_sizes(b: Builder, x: Value, sizes: Value, axis: Value) -> list[Value]:
+    at, given = resolve_axis(integer(axis, "axis"), x.rank), integers(sizes, "sizes")
+    rest = x.shape[at] - sum(n for n in given if n != -1)
+    return b.split(x, [rest if n == -1 else n for n in given], at)
+
+
+def _pads(x: Value, paddings: Value) -> list[tuple[int, int]]:
+    amounts = integers(paddings, "paddings")
+    require(len(amounts) == 2 * x.rank, "it needs two amounts for each axis")
+    require(min(amounts, default=0) >= 0, "its paddings may not be negative")
+    return list(zip(amounts[::2], amounts[1::2], strict=True))
+
+
+@rule("PAD", "PADV2")
+def pad(b: Builder, x: Value, paddings: Value, fill: Value | None = None) -> Value:
+    pads = _pads(x, paddings)
+    if fill is None:
+        return b.pad(x, pads, fill=zero_of(x))
+    require(fill.type.size == 1 and fill.dtype == x.dtype, "its value must be one of its input's")
+    if fill.constant is not None:
+        return b.pad(x, pads, fill=fill.array.item())
+    raise UnsupportedError("the value that it pads with must be known before the model runs")
+
+
+@rule("MIRROR_PAD")
+def mirror_pad(b: Builder, x: Value, paddings: Value, *, mode: int = 0) -> Value:
+    pads = _pads(x, paddings)
+    if mode == tflite.MirrorPadMode.REFLECT:
+        return b.pad(x, pads, mode="reflect")
+    if all(max(pad) <= 1 for pad in pads):
+        return b.pad(x, pads, mode="edge")
+    for axis, (before, after) in enumerate(pads):
+        extent = x.shape[axis]
+        require(max(before, after) <= extent, "it mirrors more than there is")
+        flipped = b.slice(x, axis, None, None, -1)
+        ends = b.slice(flipped, axis, extent - before, None), b.slice(flipped, axis, 0, after)
+        x = b.concat([ends[0], x, ends[1]], axis)
+    return x
+
+
+@rule("TILE")
+def tile(b: Builder, x: Value, multiples: Value) -> Value:
+    pairs = list(zip(integers(multiples, "multiples"), x.shape, strict=True))
+    spaced = b.reshape(x, [n for extent in x.shape for n in (1, extent)])
+    return b.reshape(b.expand(spaced, [n for pair in pairs for n in pair]), list(map(prod, pairs)))
+
+
+@rule("BROADCAST_TO")
+def broadcast_to(b: Builder, x: Value, shape: Value) -> Value:
+    return b.expand(x, integers(shape, "shape"))
+
+
+@rule("FILL")
+def fill(b: Builder, shape: Value, value: Value) -> Value:
+    return b.expand(b.reshape(value, ()), integers(shape, "shape"))
+
+
+@rule("ZEROS_LIKE")
+def zeros_like(b: Builder, x: Value) -> Value:
+    return tagged(b, b.expand(b.constant(0, x.dtype), x.shape), x.type.quantization)
+
+
+@rule("SHAPE")
+def shape_of(b: Builder, x: Value, *, out: TensorType) -> Value:
+    return b.constant(x.shape, out.dtype)
+
+
+@rule("RANK")
+def rank_of(b: Builder, x: Value) -> Value:
+    return b.constant(x.rank, INT32)
+
+
+@rule("BROADCAST_ARGS")
+def broadcast_args(b: Builder, first: Value, second: Value) -> Value:
+    shapes = (tuple(integers(x, "shapes")) for x in (first, second))
+    return b.constant(np.broadcast_shapes(*shapes), first.dtype)
+
+
+@rule("RANGE")
+def arange(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
+    if any(x.constant is None for x in (start, limit, delta)):
+        raise UnsupportedError("its bounds must be known before the model runs")
+    first, last, step = (x.array.reshape(())[()] for x in (start, limit, delta))
+    count = int(np.ceil((last - first) / step))
+    require(0 <= count < MAX_ELEMENTS, "its step does not lead to its limit")
+    return b.constant(first + np.arange(count) * step, start.dtype)
+
+
+@rule("DENSIFY")
+def densify(b: Builder, x: Value) -> Value:
+    return x  # sparse tensors are made dense as they are read

@@ -1,0 +1,113 @@
+"""What TFLite's reference kernels give for every quantised input of a function of one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fissile.errors import UnsupportedError
+from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT64, Array
+from fissile.ops.expression import Expr, argument, rescale, round_away
+from fissile.ops.fixed_point import Q15, Q31, halve
+from fissile.ops.lookup import every_value, interpolated, sampled
+from fissile.ops.quantize import Grid, fixed_point
+
+RELU_RANGES: dict[str, tuple[float | None, float | None]] = {
+    "RELU": (0, None),
+    "RELU6": (0, 6),
+    "RELU_N1_TO_1": (-1, 1),
+    "RELU_0_TO_1": (0, 1),
+}
+
+
+def table_steps(
+    kind: str, function: Callable[[Expr], Expr], parameter: float, source: Grid, target: Grid
+) -> Array:
+    """For each of `every_value`, the result's steps from its zero point."""
+    x = every_value(source.dtype) - source.zero
+    scale, out_scale = np.float32(source.scale), np.float32(target.scale)
+
+    def real(v: Array) -> Array:
+        # Through float64, because NumPy's float32 functions are less exact than C's.
+        wide = v.astype(FLOAT64)
+        if kind == "LOGISTIC":
+            return np.asarray(1 / (1 + np.exp(-wide).astype(FLOAT32)))
+        return function(argument(0, FLOAT64)).evaluate([wide]).astype(FLOAT32)
+
+    if kind in RELU_RANGES:
+        return rescale(x, *fixed_point(scale / out_scale))
+    if kind == "ABS":
+        return rescale(np.abs(x), *fixed_point(scale / out_scale))
+    if kind == "LEAKY_RELU":
+        below = rescale(x, *fixed_point(scale * np.float32(parameter) / out_scale))
+        return np.where(x < 0, below, rescale(x, *fixed_point(scale / out_scale)))
+    if source.dtype == INT16:
+        if kind in ("LOGISTIC", "TANH"):
+            return _wide_sigmoid(x, source.scale, kind == "TANH")
+        if kind in ("EXP", "LOG", "GELU"):
+            return interpolated(sampled(real, source, target, FLOAT32), x)
+    elif kind == "HARD_SWISH":
+        return _hard_swish(x, scale, out_scale)
+    elif kind == "RSQRT":
+        return _inverse_root(x, 1 / float(np.sqrt(scale) * out_scale))
+    elif kind in ("LOGISTIC", "TANH", "EXP", "LOG", "ELU", "GELU"):
+        return round_away(real(scale * x.astype(FLOAT32)) * (1 / out_scale))
+    raise UnsupportedError(f"it is not supported for quantised {source.dtype}")
+
+
+def _hard_swish(x: Array, scale: np.float32, out_scale: np.float32) -> Array:
+    def short(factor: np.float32) -> tuple[int, int]:
+        multiplier, shift = map(int, fixed_point(factor))
+        return min((multiplier + 2**15) >> 16, Q15.one), shift
+
+    fine, fine_scale = x << 7, scale / 128
+    multiplier, shift = short(fine_scale / np.float32(3 / 32768))
+    gate = Q15.times(Q15.saturate(fine << max(shift - 1, 0)), multiplier)
+    gate = Q15.saturate(gate << 1) if shift > 0 else halve(gate, -shift)
+    multiplier, shift = short(fine_scale / out_scale)
+    product = ((gate + 2**15) >> 1) * Q15.times(fine, multiplier)
+    return halve(np.sign(product) * (np.abs(product) >> 15), -shift)
+
+
+def _inverse_root(x: Array, factor: float) -> Array:
+    """Five of Newton's steps with three integer bits. Nothing below 1 has a root: it saturates."""
+    positive = np.maximum(x, 2)
+    pairs = (31 - np.frexp(positive)[1].astype(INT64)) // 2 - 1
+    half = halve((positive << (2 * pairs)) >> 1, 1)
+    guess = np.full_like(x, 1 << 28)
+    for _ in range(5):
+        cube = Q31.saturate(Q31.times(Q31.times(guess, guess), guess) << 6)
+        guess = Q31.saturate((Q31.times(3 << 27, guess) - Q31.times(half, cube)) << 3)
+    root, shift = Q31.times(guess, Q31.constant(0.5**0.5)), 11 - pairs
+    root, shift = root << np.maximum(-shift, 0), np.maximum(shift, 0)
+    fine = rescale(1, np.where(x > 1, root, Q31.one), 20 - np.where(x > 1, shift, 0))
+    multiplier, shift = fixed_point(factor)
+    return np.where(x > 0, rescale(fine, multiplier, shift - 20), 2**16)
+
+
+def _wide_sigmoid(x: Array, scale: float, tanh: bool) -> Array:
+    """Interpolates the logistic function's values at steps of 1/24."""
+    power = np.log2(scale) + 12
+    if abs(power - round(power)) < 1e-3 and round(power) in ((0, 1) if tanh else (0,)):
+        multiplier, shift = 3 << round(power), 0
+    else:
+        factor, shift = scale * 4096 * 3, 0
+        while factor <= 32767 / 2 and shift <= 30:
+            factor, shift = factor * 2, shift + 1
+        multiplier = int(factor)
+    x = (x * multiplier + ((1 << shift) >> 1)) >> shift
+    bits = 8 if tanh else 9
+    at, fraction = np.abs(x) >> bits, np.abs(x) & ((1 << bits) - 1)
+    knots = _logistic_knots()
+    lower, upper = knots[np.minimum(at, 254)], knots[np.minimum(at, 254) + 1]
+    value = (lower << bits) + fraction * (upper - lower)
+    if tanh:
+        value = np.where(at >= 255, 0xFFFF << 8, value)
+        return np.where(x >= 0, value - 2**23 + 128, 2**23 - value + 127) >> 8
+    value = np.where(at >= 255, 0x7FFF << 10, value)
+    return np.where(x >= 0, value + 512, 2**25 - value + 511) >> 10
+
+
+def _logistic_knots() -> Array:
+    return np.minimum(np.rint(65536 / (1 + np.exp(-np.arange(256) / 24))), 65535).astype(INT64)

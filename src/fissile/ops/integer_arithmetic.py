@@ -1,0 +1,110 @@
+"""TFLite's arithmetic on two quantised tensors, each as one `Map` of exactly those two."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from math import log2
+
+import numpy as np
+
+from fissile.errors import Error, UnsupportedError
+from fissile.ir.graph import Node, Value
+from fissile.ir.op import require
+from fissile.ir.types import INT16, INT32, Array
+from fissile.ops.builder import Builder
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import Expr, Fn, argument, call, select
+from fissile.ops.fixed_point import Q31
+from fissile.ops.lookup import every_value, lookup
+from fissile.ops.quantize import Grid, fixed_point, halved, match_store, scaled
+
+
+class Arithmetic(Enum):
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    SQUARED_DIFFERENCE = auto()
+    PRELU = auto()
+    SHIFTED_ADD = auto()
+    SHIFTED_SUB = auto()
+    """The SHIFTED kinds are for int16 with scales that are powers of two (`pot_scale_int16`)."""
+
+
+def arithmetic(b: Builder, kind: Arithmetic, x: Value, y: Value, grid: Grid) -> Value:
+    """`x` and `y` broadcast. A constant stays an input even if it is a scalar, with its scale."""
+    require(x.dtype == y.dtype, f"it cannot combine {x.dtype} with {y.dtype}")
+    body = grid.store(_steps(kind, Grid.of(x.type), Grid.of(y.type), grid))
+    rank = max(x.rank, y.rank)
+    return b.apply(Map(body, grid.quantization), b.with_rank(x, rank), b.with_rank(y, rank))
+
+
+def match_arithmetic(node: Node) -> tuple[Arithmetic, Grid] | None:
+    """What `arithmetic` was given, apart from the node's two inputs."""
+    stored = match_store(node)
+    if stored is None or len(node.inputs) != 2:
+        return None
+    steps, grid = stored
+    for kind in Arithmetic:
+        try:
+            if steps == _steps(kind, Grid.of(node.types[0]), Grid.of(node.types[1]), grid):
+                return kind, grid
+        except Error:
+            continue  # these scales cannot have come from this kind
+    return None
+
+
+def _steps(kind: Arithmetic, first: Grid, second: Grid, result: Grid) -> Expr:
+    x, y = first.centre(argument(0, first.dtype)), second.centre(argument(1, second.dtype))
+    # Where TFLite works a factor out in float32, so must this.
+    x_scale, y_scale, scale = (np.float32(grid.scale) for grid in (first, second, result))
+    common = 2 * max(first.scale, second.scale)
+
+    def aligned(bits: int) -> tuple[Expr, Expr]:
+        return (
+            scaled(x * 2**bits, first.scale / common),
+            scaled(y * 2**bits, second.scale / common),
+        )
+
+    match kind:
+        case Arithmetic.ADD | Arithmetic.SUB:
+            bits = 15 if first.dtype == INT16 else 20
+            combined = call(Fn[kind.name], *aligned(bits))
+            return scaled(combined, common / (2**bits * result.scale))
+        case Arithmetic.SHIFTED_ADD | Arithmetic.SHIFTED_SUB:
+            shifts = [round(log2(result.scale / grid.scale)) for grid in (first, second)]
+            require(0 <= min(shifts) <= max(shifts) < 32, "its output is finer than its inputs")
+            x, y = halved(x, shifts[0]), halved(y, shifts[1])
+            return x + y if kind is Arithmetic.SHIFTED_ADD else x - y
+        case Arithmetic.SQUARED_DIFFERENCE:
+            bits = 0 if first.dtype == INT16 else 7
+            difference = call(Fn.SUB, *aligned(bits))
+            return scaled(difference * difference, common**2 / (4**bits * result.scale))
+        case Arithmetic.MUL:
+            return scaled(x * y, x_scale * y_scale / scale)
+        case Arithmetic.PRELU:
+            below = scaled(x * y, x_scale * y_scale / scale)
+            return select(x < 0, below, scaled(x, x_scale / scale))
+        case Arithmetic.DIV:
+            return _quotient(first, second, float(x_scale / (y_scale * scale)))
+
+
+def _quotient(first: Grid, second: Grid, factor: float) -> Expr:
+    """The dividend, raised to fill 31 bits, times a tabulated reciprocal."""
+    if first.dtype.itemsize > 1:
+        raise UnsupportedError("the division of int16 tensors is not supported")
+    x, y = argument(0, first.dtype), argument(1, second.dtype)
+    divisors = np.maximum(np.abs(every_value(second.dtype) - second.zero), 1)
+    powers = _bit_length(divisors) - 1
+    reciprocals = Q31.reciprocal((divisors << (31 - powers)) - 2**31)
+    dividend = select(second.centre(y) < 0, -first.centre(x), first.centre(x))
+    magnitudes = select(dividend < 0, -1 - dividend, dividend).cast(np.uint8)
+    headroom = lookup(magnitudes, np.minimum(31 - _bit_length(np.arange(256)), 30).astype(INT32))
+    quotient = call(Fn.RESCALE, dividend, lookup(y, reciprocals.astype(INT32)), headroom)
+    multiplier, shift = map(int, fixed_point(factor))
+    total = shift - lookup(y, powers.astype(INT32)) - headroom
+    return select(total < -31, 0, call(Fn.RESCALE, quotient, multiplier, total.clip(-31, 0)))
+
+
+def _bit_length(x: Array) -> Array:
+    return np.asarray(np.frexp(x)[1], np.int64)
