@@ -122,7 +122,7 @@ def _fold(editor: Editor, chain: Chain) -> Value | None:
     x, weights = editor.operands(product)
     # A chain of literals has no constant to give its maps a rank.
     constants = chain.constants or (editor.constant(np.zeros((1,) * x.rank), x.dtype),)
-    scale, shift = (body and editor.apply(Map(body), *constants) for body in chain.line)
+    scale, shift = (editor.apply(Map(body), *constants) if body else None for body in chain.line)
     if scale is not None:
         if scale.type.nbytes <= SMALL_BYTES and not np.isfinite(scale.array).all():
             return None

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ops.move import Concat
@@ -13,23 +16,30 @@ from fissile.passes.editor import Editor, edit
 def simplify_concats(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Concat) for node in graph.nodes):
         return graph
-    return edit(graph, _simplify)
+    starts = cache(_starts)
+
+    def rule(editor: Editor, node: Node) -> Value | None:
+        if isinstance(node.op, Slice):
+            return _slice(editor, node, node.op, starts)
+        if isinstance(node.op, Concat):
+            # A nested concat goes into the outermost, which is its only reader.
+            return None if _is_nested(graph, node.output) else _flatten(editor, node)
+        return None
+
+    return edit(graph, rule)
 
 
-def _simplify(editor: Editor, node: Node) -> Value | None:
-    if isinstance(node.op, Slice):
-        return _slice(editor, node, node.op)
-    if isinstance(node.op, Concat) and not _is_nested(editor.source, node.output):
-        return _flatten(editor, node)
-    return None
+def _starts(node: Node) -> list[int]:
+    assert isinstance(node.op, Concat)
+    return node.op.starts(node.types)
 
 
 def _is_nested(graph: Graph, x: Value) -> bool:
     """A concat that has other readers stays: its inputs can lie side by side in only one place."""
     inner, outer = x.producer, graph.sole_consumer(x)
-    if inner is None or outer is None or outer.inputs.count(x) > 1:
+    if inner is None or outer is None or (inner.op, inner.device) != (outer.op, outer.device):
         return False
-    return (inner.op, inner.device) == (outer.op, outer.device)
+    return outer.inputs.count(x) == 1
 
 
 def _flatten(editor: Editor, node: Node) -> Value | None:
@@ -44,27 +54,22 @@ def _flatten(editor: Editor, node: Node) -> Value | None:
     return editor.succeed(node, node.op, leaves, merged=merged[::-1]) if merged else None
 
 
-def _slice(editor: Editor, node: Node, op: Slice) -> Value | None:
+def _slice(
+    editor: Editor, node: Node, op: Slice, starts: Callable[[Node], list[int]]
+) -> Value | None:
     x = whole = editor[node.inputs[0]]
-    while node.output.type.size and (found := _narrowed(op, x)) is not None:
-        op, x = found
+    while node.output.type.size and (joined := x.producer) and isinstance(joined.op, Concat):
+        axis = joined.op.axis
+        first = op.starts[axis]
+        low, high = sorted((first, first + (op.sizes[axis] - 1) * op.steps[axis]))
+        at = bisect_right(starts(joined), low) - 1
+        part, start = joined.inputs[at], starts(joined)[at]
+        if high >= start + part.shape[axis] or part.type.quantization != x.type.quantization:
+            break
+        x = part
+        op = replace(op, starts=(*op.starts[:axis], first - start, *op.starts[axis + 1 :]))
     if x is whole:
         return None
     if op.sizes == x.shape and min(op.steps) > 0:
         return x
     return editor.succeed(node, op, (x,))
-
-
-def _narrowed(op: Slice, x: Value) -> tuple[Slice, Value] | None:
-    """The same slice, of one input of the concat that made `x`."""
-    if x.producer is None or not isinstance(concat := x.producer.op, Concat):
-        return None
-    axis = concat.axis
-    first = op.starts[axis]
-    low, high = sorted((first, first + (op.sizes[axis] - 1) * op.steps[axis]))
-    for part, start in zip(x.producer.inputs, concat.starts(x.producer.types), strict=True):
-        inside = start <= low and high < start + part.shape[axis]
-        if inside and part.type.quantization == x.type.quantization:
-            starts = (*op.starts[:axis], first - start, *op.starts[axis + 1 :])
-            return replace(op, starts=starts), part
-    return None

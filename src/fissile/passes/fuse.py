@@ -68,7 +68,9 @@ def _owners(graph: Graph, is_core: Callable[[Node], bool]) -> dict[Node, Node]:
         taken, closed = [core], 0
         pending: list[int] = []
         while len(taken) <= LONGEST_EPILOGUE and not graph.is_output(taken[-1].output):
-            for reader in graph.consumers(taken[-1].output):
+            if len(readers := graph.consumers(taken[-1].output)) > LONGEST_EPILOGUE:
+                break
+            for reader in readers:
                 if position[reader] not in pending:
                     heapq.heappush(pending, position[reader])
             node = graph.nodes[heapq.heappop(pending)] if pending else core

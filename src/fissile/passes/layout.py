@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -13,6 +14,9 @@ from fissile.passes.demand import ANY, Demand, Demands, Want
 from fissile.passes.editor import Editor
 from fissile.passes.links import Layout, Link, Recut, Wanted, arranged, layout_of
 from fissile.passes.orders import Tensor, choose_layouts
+
+LONGEST_SEARCH = 64
+"""How many nodes are asked for the cause of a copy."""
 
 
 @dataclass(frozen=True)
@@ -130,13 +134,8 @@ class _Assignment:
         layout = layout or link.backward(result)
         assert layout is not None
         order = _order(x, layout, iter([want.order] if want and want.order else []))
-        name = f"{core_of(reader.op).name} {reader.name!r}"
-        if isinstance(link, Wanted):
-            reason = f"{name} takes it {_described(x, order)}"
-        elif isinstance(link, Recut) and link.forward(made) is None:
-            reason = f"{name} merges axes that do not lie together"
-        else:
-            reason = f"{name} and what follows it work on it {_described(x, order)}"
+        cause = self._cause(self._tensors[reader.output], link)
+        reason = f"{_described(x, made)} to {_described(x, layout)}, because {cause}"
         return self._copy(source.value, order, reason, reader)
 
     def _output(self, name: str, old: Value) -> Value:
@@ -146,7 +145,29 @@ class _Assignment:
         if self._tensors[old].state[0] == layout_of(x.shape, order):
             return x
         assert old.producer is not None
-        return self._copy(old, order, f"output {name!r} is {_described(x, order)}", old.producer)
+        made, given = (_described(x, k) for k in (x.type.order, order))
+        return self._copy(old, order, f"{made} to {given}, for the output {name!r}", old.producer)
+
+    def _cause(self, reader: Tensor, link: Link) -> str:
+        """Names the nearest node, from a copy's reader on, that cannot take just any order."""
+        pending: deque[tuple[Tensor, Tensor | None, Link]] = deque([(reader, reader, link)])
+        for _ in range(LONGEST_SEARCH):
+            if not pending:
+                break
+            source, tensor, link = pending.popleft()
+            if tensor is None:
+                names = (name for name, x in self._graph.outputs.items() if x is source.value)
+                return f"it becomes the output {next(names)!r}"
+            if isinstance(link, Recut) and link.merges:
+                return f"{_named(tensor)} merges axes that must lie together"
+            if isinstance(link, Wanted):
+                if link.penalty:
+                    return f"{_named(tensor)} reads it so"
+            elif tensor.made.penalty:
+                return f"{_named(tensor)} writes its result so"
+            else:
+                pending += ((tensor, *read) for read in tensor.readers[:LONGEST_SEARCH])
+        return f"{_named(reader)} takes all its operands in one order"
 
     def _copy(self, old: Value, order: Order, reason: str, owner: Node) -> Value:
         editor, copies = self._editor, self._copies.setdefault(old, {})
@@ -189,9 +210,16 @@ def _order(x: Value, layout: Layout, favourites: Iterator[Order]) -> Order:
     return arranged(row_major, layout)
 
 
+def _named(tensor: Tensor) -> str:
+    node = tensor.value.producer
+    assert node is not None
+    return f"{core_of(node.op).name} {node.name!r}"
+
+
 def _described(x: Value, order: Order) -> str:
-    if same_layout(x.shape, order, tuple(range(x.rank))):
+    layout = layout_of(x.shape, order)
+    if layout == layout_of(x.shape):
         return "row-major"
-    if same_layout(x.shape, order, channels_last(x.rank)):
+    if layout == layout_of(x.shape, channels_last(x.rank)):
         return "channels-last"
-    return f"in the order {order}"
+    return f"order {_order(x, layout, iter(()))}"

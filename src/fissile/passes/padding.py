@@ -29,8 +29,8 @@ def _fold(editor: Editor, node: Node) -> Value | None:
     x, *rest = editor.operands(node)
     perm = tuple(range(x.rank))
     # A channels-last model pads its input before the first transpose.
-    if x.producer is not None and isinstance(x.producer.op, Transpose):
-        x, perm = x.producer.inputs[0], x.producer.op.perm
+    if (turn := x.producer) is not None and isinstance(turn.op, Transpose):
+        x, perm = turn.inputs[0], turn.op.perm
     zero = op.input_zero if isinstance(op, Conv) else 0
     merged: list[Node] = []
     while (before := x.producer) is not None and isinstance(pad := before.op, Pad):

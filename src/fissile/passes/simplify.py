@@ -8,6 +8,7 @@ from fissile.passes.algebra import simplify_algebra
 from fissile.passes.concats import simplify_concats
 from fissile.passes.identities import remove_identities
 from fissile.passes.padding import fold_padding
+from fissile.passes.recognize import recognize_composites
 from fissile.passes.transposes import sink_transposes
 from fissile.passes.views import collapse_views
 
@@ -17,6 +18,7 @@ def simplify(graph: Graph) -> Graph:
     graph = simplify_algebra(graph)
     graph = remove_identities(graph)
     graph = sink_transposes(graph)
+    graph = recognize_composites(graph)
     graph = collapse_views(graph)
     graph = simplify_concats(graph)
     graph = fold_padding(graph)

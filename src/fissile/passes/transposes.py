@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import Op
 from fissile.ir.types import channels_last
-from fissile.ops.conv import Conv
+from fissile.ops.conv import Conv, Convolution
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import Gather
 from fissile.ops.resize import Resize
@@ -20,6 +20,7 @@ from fissile.passes.editor import Editor, edit
 from fissile.passes.relabel import Perm, inverted, relabel
 
 TO_CHANNELS_LAST = channels_last(4)
+LONGEST_LOOK_BACK = 16
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -87,7 +88,8 @@ def _then(editor: Editor, node: Node, op: Op, inputs: Sequence[Value], perm: Per
 def _resize_perm(op: Resize, perm: Perm | None) -> Perm | None:
     """Images are resized as [N, C, H, W], whatever lies round them: kernels and formats need it."""
     sampled = {axis for axis, sampling in enumerate(op.axes) if sampling is not None}
-    if perm is not None and all(perm[axis] > 1 for axis in sampled):
+    keeps_channels = perm is not None and (perm[1] == 1 or perm[-1] == 1 or 1 in sampled)
+    if perm is not None and keeps_channels and all(perm[axis] > 1 for axis in sampled):
         return perm
     return TO_CHANNELS_LAST if len(op.axes) == 4 and 1 in sampled and sampled <= {1, 2} else None
 
@@ -104,11 +106,22 @@ def _gather(editor: Editor, node: Node, op: Gather, x: Value, indices: Value) ->
 
 
 def _as_convolution(editor: Editor, node: Node, x: Value, weights: Value) -> Value | None:
-    """A float product over the channels of an image is a pointwise convolution."""
+    """A float product over the channels of a convolution's result is a pointwise convolution."""
     image, perm = _source(x)
     plain = node.op == MatMul() and x.dtype.kind == "f" and weights.constant is not None
-    if not plain or perm != TO_CHANNELS_LAST or weights.shape[:2] != (1, 1) or not x.type.size:
+    if not plain or perm != TO_CHANNELS_LAST or weights.shape[:2] != (1, 1):
+        return None
+    if not weights.type.size or not _follows_convolution(image):
         return None
     filters = editor.transpose(weights, (3, 2, 0, 1))
     pointwise = Conv((1, 1), (1, 1), ((0, 0), (0, 0)))
     return _then(editor, node, pointwise, (image, filters), perm)
+
+
+def _follows_convolution(x: Value) -> bool:
+    """Any other image may lie channels-first, which a product reads with no copy."""
+    for _ in range(LONGEST_LOOK_BACK):
+        if x.producer is None or isinstance(x.producer.op, Convolution | Transpose):
+            break
+        x = max(x.producer.inputs, key=lambda v: (v.producer is not None, v.type.size))
+    return x.producer is not None and isinstance(x.producer.op, Convolution)
