@@ -21,7 +21,7 @@ from fissile.ir.access import (
     Window,
 )
 from fissile.ir.op import Op, require
-from fissile.ir.types import Array, TensorType
+from fissile.ir.types import Array, Quantization, TensorType
 from fissile.ops.window import Pads
 
 
@@ -36,7 +36,18 @@ class Concat(Op):
         rest = {(x.shape[: self.axis], x.shape[self.axis + 1 :], x.dtype) for x in inputs}
         require(len(rest) == 1, f"the inputs differ apart from axis {self.axis}")
         before, after, _ = rest.pop()
-        return inputs[0].with_shape((*before, sum(x.shape[self.axis] for x in inputs), *after))
+        result = inputs[0].with_shape((*before, sum(x.shape[self.axis] for x in inputs), *after))
+        scales = self._per_axis_scales(inputs)
+        return replace(result, quantization=scales) if scales else result
+
+    def _per_axis_scales(self, inputs: Sequence[TensorType]) -> Quantization | None:
+        found = [x.quantization for x in inputs if x.quantization is not None]
+        if len(found) < len(inputs) or found[0].axis is None:
+            return None
+        if any(scales.axis != self.axis for scales in found):
+            return found[0] if len(set(found)) == 1 else None
+        scale, zero = sum((q.scale for q in found), ()), sum((q.zero_point for q in found), ())
+        return Quantization(scale, zero, self.axis)
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
@@ -122,6 +133,12 @@ class Pad(Op):
         return replace(self, pads=tuple(pads))
 
 
+def check_indices(indices: Array, extent: int) -> None:
+    outside = indices[(indices < -extent) | (indices >= extent)]
+    if outside.size:
+        raise InputError(f"the index {outside.flat[0]} is outside an axis of size {extent}")
+
+
 @dataclass(frozen=True)
 class Gather(Op):
     """`numpy.take`: the axes of the indices replace `axis`. Negative indices count from the end."""
@@ -134,10 +151,7 @@ class Gather(Op):
         return x.with_shape((*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]))
 
     def evaluate(self, x: Array, indices: Array) -> Array:
-        extent = x.shape[self.axis]
-        outside = indices[(indices < -extent) | (indices >= extent)]
-        if outside.size:
-            raise InputError(f"the index {outside.flat[0]} is outside an axis of size {extent}")
+        check_indices(indices, x.shape[self.axis])
         return np.asarray(x.take(indices, self.axis))
 
     def access(self, x: TensorType, indices: TensorType) -> Access:

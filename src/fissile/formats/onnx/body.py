@@ -138,7 +138,7 @@ class Parser:
                 steps.append(step)
         steps = _needed(_in_order(steps), outputs)
         reads = dict.fromkeys([*(name for step in steps for name in step.reads), *outputs])
-        captures = tuple(name for name in reads if name not in defined)
+        captures = tuple(name for name in reads if name and name not in defined)
         used = {name: stored for name, stored in constants.items() if name in reads}
         return Body(tuple(inputs), tuple(outputs), used, tuple(steps), captures)
 

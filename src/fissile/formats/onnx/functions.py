@@ -39,6 +39,9 @@ def standard_function(
     function = FunctionProto.FromString(data)
     if not function.node:
         raise UnsupportedError(f"{node.op_type} is not supported with these inputs and attributes")
+    del function.output[len(node.output) :]  # A body makes only the outputs that are asked for.
+    for position, name in enumerate(node.output):
+        function.output[position] = name and function.output[position]
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
     return function, [*defaults, *node.attribute]
 

@@ -21,7 +21,7 @@ from fissile.ir.graph import Value
 NEWEST_OPSET = 29
 MICROSOFT = "com.microsoft"
 
-Function: TypeAlias = Callable[..., Value | Sequence[Value | None]]
+Function: TypeAlias = Callable[..., Value | Sequence[object]]
 F = TypeVar("F", bound=Function)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,20 @@ from numpy.typing import DTypeLike
 
 from fissile.errors import ModelError, UnsupportedError
 from fissile.formats.onnx.body import MAX_NODES, Body, Parser, Step
-from fissile.formats.onnx.tensors import Stored, check_constant_size
+from fissile.formats.onnx.tensors import Stored, check_constant_size, is_native
 from fissile.formats.source import NeedsData, Resolve
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import INT64, Array, TensorType
-from fissile.ops.builder import Builder
+from fissile.ops.builder import Builder, resolve_axis
+from fissile.ops.convert import Convert
 
 # What a rule's own arithmetic raises on attributes or inputs of the wrong kind, rank or length.
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+
+class VariesByStepError(Exception):
+    """A rule needs the contents of a value that stands for every step of a loop at once."""
 
 
 class Tracer(Builder):
@@ -33,6 +39,7 @@ class Tracer(Builder):
         self._scope: MutableMapping[str, Any] = {}
         self._steps: list[Step] = []
         self._traced = 0
+        self._placeholders: list[Value] = []
 
     # For rules
 
@@ -51,6 +58,8 @@ class Tracer(Builder):
         if value.constant is not None:
             return value.array
         if value not in self.resolved:
+            if value in self.varying():
+                raise VariesByStepError
             if self._resolve is None:
                 raise NeedsData(
                     f"{self._steps[0]} needs the values of {value.name!r}, which depend on the "
@@ -77,6 +86,21 @@ class Tracer(Builder):
     def stored(self, tensor: Stored, name: str = "constant") -> Value:
         return self.add_constant(tensor.constant, tensor.type, name)
 
+    def cast(self, x: Value, dtype: DTypeLike) -> Value:
+        if x.dtype == dtype or (is_native(x.dtype) and is_native(np.dtype(dtype))):
+            return super().cast(x, dtype)
+        return self.apply(Convert(np.dtype(dtype)), x)
+
+    def stack(self, parts: Sequence[Value], axis: int) -> Value:
+        """Joins tensors along a new axis."""
+        at = resolve_axis(axis, parts[0].rank + 1)
+        return self.concat([self.reshape(x, (*x.shape[:at], 1, *x.shape[at:])) for x in parts], at)
+
+    def move_axis(self, x: Value, source: int, target: int) -> Value:
+        axes = list(range(x.rank))
+        axes.insert(resolve_axis(target, x.rank), axes.pop(resolve_axis(source, x.rank)))
+        return self.transpose(x, axes)
+
     def full(self, shape: Sequence[int], fill: float, dtype: DTypeLike) -> Value:
         return self.expand(self.constant(fill, dtype), shape)
 
@@ -92,6 +116,28 @@ class Tracer(Builder):
         require(len(inputs) == len(body.inputs), f"its subgraph takes {len(body.inputs)} inputs")
         return self._run(body, inputs, ChainMap({}, self._scope))
 
+    @contextmanager
+    def placeholders(self, types: Sequence[TensorType]) -> Iterator[list[Value]]:
+        """Values that stand for a loop's variables. Nothing made from them may reach an output."""
+        outer = self._placeholders, self._scope, self._steps.copy()
+        values = [Value(self._unique("variable"), type) for type in types]
+        self._placeholders = self._placeholders + values
+        try:
+            yield values
+        except VariesByStepError:
+            self._scope, self._steps = outer[1:]
+            raise
+        finally:
+            self._placeholders = outer[0]
+
+    def varying(self, roots: Sequence[Value] | None = None) -> dict[Value, None]:
+        """`roots`, which default to all placeholders, and what is made from them, in order."""
+        found = dict.fromkeys(self._placeholders if roots is None else roots)
+        for node in self._nodes if found else ():
+            if any(x in found for x in node.inputs):
+                found[node.output] = None
+        return found
+
     # Walking
 
     def model(self, body: Body, inputs: Sequence[Value]) -> list[Value]:
@@ -105,7 +151,7 @@ class Tracer(Builder):
                 self._step(step)
             for name in filter(None, step.outputs):
                 value = self._scope[name]
-                if value.producer is not None and value not in christened:
+                if isinstance(value, Value) and value.producer and value not in christened:
                     value.name = name
                     christened.add(value)
         return [self._scope[name] for name in body.outputs]
@@ -143,7 +189,7 @@ class Tracer(Builder):
                 value = results[position] if position < len(results) else None
                 if value is None:
                     raise UnsupportedError(f"its output {name!r} is not supported")
-                if value.constant is not None:
+                if isinstance(value, Value) and value.constant is not None:
                     check_constant_size(value.type, repr(name))
                 self._scope[name] = value
         except (ModelError, UnsupportedError) as error:
@@ -156,7 +202,7 @@ class Tracer(Builder):
             raise ModelError(f"{where}its inputs and attributes do not fit ({error})") from error
         self._steps.pop()
 
-    def _outputs(self, step: Step, inputs: list[Value | None]) -> Sequence[Value | None]:
+    def _outputs(self, step: Step, inputs: list[Value | None]) -> Sequence[Any]:
         if step.rule is not None:
             results = step.rule.function(self, *inputs, **step.attributes)
             return (results,) if isinstance(results, Value) else results

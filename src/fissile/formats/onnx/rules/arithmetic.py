@@ -105,6 +105,28 @@ def reciprocal(b: Tracer, x: Value) -> Value:
     return b.div(1, x)
 
 
+@rule("Log1p")
+def log_one_plus(b: Tracer, x: Value) -> Value:
+    return b.map(log1p, x)
+
+
+def log1p(x: Expr) -> Expr:
+    """log(1 + x). Near 0, Kahan's quotient cancels the rounding of the sum."""
+    u = x + 1
+    near = select(call(Fn.EQUAL, u, 1), x, call(Fn.LOG, u) * (x / (u - 1)))
+    return select(call(Fn.ABS, x) < 0.5, near, call(Fn.LOG, u))
+
+
+@rule("Expm1")
+def exp_minus_one(b: Tracer, x: Value) -> Value:
+    def body(v: Expr) -> Expr:
+        u = call(Fn.EXP, v)
+        near = select(call(Fn.EQUAL, u, 1), v, (u - 1) * (v / call(Fn.LOG, u)))
+        return select(call(Fn.ABS, v) < 0.5, near, u - 1)
+
+    return b.map(body, x)
+
+
 @rule("Sign")
 def sign(b: Tracer, x: Value) -> Value:
     if x.dtype.kind == "u":

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from math import prod
 
 from fissile.formats.onnx.geometry import geometry
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require
+from fissile.ops.expression import Fn, call
+from fissile.ops.pool import MaxPool
 
 
 @rule("Conv")
@@ -71,3 +75,34 @@ def _check_weights(w: Value, bias: Value | None, kernel: Sequence[int], filters:
     fits = not kernel or tuple(kernel) == w.shape[2:]
     require(fits, f"its kernel_shape {list(kernel)} does not suit the weights {w.type}")
     require(bias is None or bias.shape == (filters,), f"it needs a bias of {filters} numbers")
+
+
+@rule("Col2Im")
+def columns_to_image(
+    b: Tracer,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    extents, block = b.integers(image_shape), b.integers(block_shape)
+    window = geometry(extents, block, pads=pads, strides=strides, dilations=dilations)
+    counts = MaxPool(*window, block).positions((1, 1, *extents), block)
+    taps, channels = prod(block), x.shape[1] // prod(block)
+    require(x.shape[1:] == (channels * taps, prod(counts)), f"{x.type} does not hold its blocks")
+    axes = zip(extents, counts, block, *window, strict=True)
+    padding = [(p[0], (m - 1) * s + (k - 1) * d + 1 - n - p[0]) for n, m, k, s, d, p in axes]
+    # Each of a block's elements is a channel, which a one-hot kernel puts in its place.
+    grid = taps, taps
+    one_hot = b.map(partial(call, Fn.EQUAL), b.positions(grid, 0), b.positions(grid, 1))
+    image = b.conv_transpose(
+        b.reshape(x, (x.shape[0] * channels, taps, *counts)),
+        b.reshape(b.cast(one_hot, x.dtype), (taps, 1, *block)),
+        stride=window.strides,
+        padding=padding,
+        dilation=window.dilations,
+    )
+    return b.reshape(b.cast(image, x.dtype), (x.shape[0], channels, *extents))

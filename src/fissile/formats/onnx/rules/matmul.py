@@ -7,6 +7,7 @@ from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT64
+from fissile.ops.lines import Determinant
 
 
 @rule("MatMul")
@@ -26,8 +27,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    require(x.rank == y.rank == 2, f"it needs two matrices, not {x.type} and {y.type}")
-    left = b.transpose(x, (1, 0)) if transA else x
+    fits = y.rank == 2 and (x.rank == 2 or b.opset >= 29)
+    require(fits, f"it needs two matrices, not {x.type} and {y.type}")
+    left = b.move_axis(x, -1, -2) if transA and x.rank > 1 else x
     right = b.transpose(y, (1, 0)) if transB else y
     product = scaled(b, b.matmul(left, right), alpha)
     if bias is None or beta == 0:
@@ -40,3 +42,8 @@ def gemm(
 def scaled(b: Tracer, x: Value, factor: float) -> Value:
     wide = x.dtype if x.dtype.kind == "f" else FLOAT64
     return x if factor == 1 else b.map(lambda v: (v.cast(wide) * factor).cast(x.dtype), x)
+
+
+@rule("Det")
+def determinant(b: Tracer, x: Value) -> Value:
+    return b.apply(Determinant(), x)

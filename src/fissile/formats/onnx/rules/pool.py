@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from fissile.errors import UnsupportedError
 from fissile.formats.onnx.geometry import geometry, with_ceil_mode
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tracer import Tracer
@@ -75,6 +76,12 @@ def average_pool(
 ) -> Value:
     declared = geometry(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
     window = with_ceil_mode(declared, x.shape[2:], kernel_shape) if ceil_mode else declared
+    overhangs = any(a[1] > b[1] for a, b in zip(window.pads, declared.pads, strict=True))
+    if count_include_pad and overhangs and max(window.dilations) > 1:
+        raise UnsupportedError(
+            "count_include_pad is not supported for a dilated window that ceil_mode lets overhang, "
+            "since ONNX's own tests and ONNX Runtime disagree on the divisor"
+        )
     counted = tuple(
         (before, min(after, reached)) if count_include_pad else (0, 0)
         for (before, after), (_, reached) in zip(declared.pads, window.pads, strict=True)

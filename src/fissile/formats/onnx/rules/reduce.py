@@ -13,6 +13,7 @@ from fissile.ir.graph import Value
 from fissile.ir.types import FLOAT64
 from fissile.ops.builder import resolve_axis
 from fissile.ops.expression import Fn, call, select
+from fissile.ops.lines import Accumulate
 from fissile.ops.reduce import Reduce, Reduction
 
 Fold: TypeAlias = Callable[[Tracer, Value, tuple[int, ...], bool], Value]
@@ -91,6 +92,19 @@ def _arg_reduction(
     return b.apply(Reduce(kind, axes, bool(keepdims), bool(select_last_index)), x)
 
 
+def _accumulation(
+    fn: Fn, b: Tracer, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
+) -> Value:
+    along, step = resolve_axis(b.number(axis), x.rank), -1 if reverse else 1
+    y = b.apply(Accumulate(fn, along), b.slice(x, along, None, None, step))
+    if exclusive:
+        shift = [(1, -1) if a == along else (0, 0) for a in range(x.rank)]
+        y = b.pad(y, shift, fill=0 if fn is Fn.ADD else 1)
+    return b.slice(y, along, None, None, step)
+
+
+rule("CumSum")(partial(_accumulation, Fn.ADD))
+rule("CumProd")(partial(_accumulation, Fn.MUL))
 for _op_type, _how in _FOLDS.items():
     rule(_op_type)(partial(_reduction, _how))
 rule("ArgMax")(partial(_arg_reduction, Reduction.ARGMAX))

@@ -1,0 +1,95 @@
+"""Ops that sort, or pick elements by their values. How many they pick is known only from data."""
+
+from __future__ import annotations
+
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from fissile.formats.onnx.registry import rule
+from fissile.formats.onnx.rules.indexing import gather_elements
+from fissile.formats.onnx.tracer import Tracer
+from fissile.ir.graph import Value
+from fissile.ir.types import BOOL, INT32, INT64, Shape
+from fissile.ops.builder import resolve_axis
+from fissile.ops.expression import Expr, Fn, call
+from fissile.ops.lines import ArgSort
+from fissile.ops.suppress import Suppress
+
+
+@rule("TopK")
+def top_k(
+    b: Tracer,
+    x: Value,
+    count: Value | None = None,
+    *,
+    axis: int = -1,
+    k: int = -1,
+    largest: int = 1,
+    sorted: int = 1,
+) -> tuple[Value, Value]:
+    indices = b.apply(ArgSort(resolve_axis(axis, x.rank), b.number(count or k), bool(largest)), x)
+    return gather_elements(b, x, indices, axis=axis), indices
+
+
+def _true_offsets(b: Tracer, x: Value) -> Value:
+    """Where the flattened `x` is not zero. Only their number has to be known while tracing."""
+    flags = b.reshape(b.cast(x, BOOL), (x.type.size,))
+    count = b.number(b.reduce("sum", b.cast(flags, INT32)))
+    return b.apply(ArgSort(0, count, descending=True), flags)
+
+
+def _coordinates(b: Tracer, offsets: Value, shape: Shape) -> list[Value]:
+    def body(axis: int, at: Expr) -> Expr:
+        return call(Fn.REMAINDER, at / prod(shape[axis + 1 :]), shape[axis])
+
+    return [b.map(partial(body, axis), offsets) for axis in range(len(shape))]
+
+
+@rule("NonZero")
+def non_zero(b: Tracer, x: Value) -> Value:
+    offsets = _true_offsets(b, x)
+    if x.rank == 0:
+        return b.full((0, *offsets.shape), 0, INT64)
+    return b.stack(_coordinates(b, offsets, x.shape), 0)
+
+
+@rule("Compress")
+def compress(b: Tracer, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    source = b.reshape(x, (x.type.size,)) if axis is None else x
+    flags = b.slice(condition, 0, 0, source.shape[resolve_axis(axis or 0, source.rank)])
+    return b.gather(source, _true_offsets(b, flags), axis or 0)
+
+
+@rule("Unique")
+def unique(b: Tracer, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    source = b.reshape(x, (x.type.size,)) if axis is None else x
+    along = None if axis is None else resolve_axis(axis, x.rank)
+    _, first, inverse, counts = np.unique(b.known(source), True, True, True, along)
+    order = np.arange(len(first)) if sorted else np.argsort(first)
+    lists = first[order], np.argsort(order)[inverse.ravel()], counts[order]
+    return [b.gather(source, first[order], along or 0), *(b.constant(v, INT64) for v in lists)]
+
+
+@rule("NonMaxSuppression")
+def non_max_suppression(
+    b: Tracer,
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    overlap: Value | None = None,
+    threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    if center_point_box:
+        centre, size = b.split(boxes, (2, 2), -1)
+        half = b.mul(size, 0.5)
+        boxes = b.concat([b.sub(centre, half), b.add(centre, half)], -1)
+    limit = min(max(b.number(most or 0), 0), scores.shape[-1])
+    op = Suppress(limit, b.number(overlap or 0.0), b.number(threshold) if threshold else None)
+    picks = b.apply(op, boxes, scores)
+    offsets = _true_offsets(b, b.map(lambda at: at >= 0, picks))
+    image, kind, _ = _coordinates(b, offsets, picks.shape)
+    return b.stack([image, kind, b.gather(b.reshape(picks, (picks.type.size,)), offsets)], 1)

@@ -1,0 +1,75 @@
+"""Element types that `Map` does not compute in: bfloat16, and the 8-bit and narrower formats."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import ml_dtypes
+import numpy as np
+
+from fissile.ir.access import Access, broadcasting
+from fissile.ir.op import Op, require
+from fissile.ir.types import FLOAT64, INT64, UINT8, Array, DType, TensorType
+from fissile.ops.expression import argument
+
+_EXPONENT_BIAS = 127
+
+
+class Rounding(Enum):
+    """For the type that holds only an exponent. All others round to the nearest even."""
+
+    UP = auto()
+    DOWN = auto()
+    NEAREST = auto()
+
+
+@dataclass(frozen=True)
+class Convert(Op):
+    """A cast to or from one of ml_dtypes' types. Each element takes at least a whole byte."""
+
+    dtype: DType
+    saturate: bool = False
+    """Whether floats that are too large become the largest finite value."""
+    rounding: Rounding = Rounding.UP
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, self.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        wide = x.astype(INT64 if "int" in x.dtype.name else FLOAT64)
+        if "int" in self.dtype.name:
+            return argument(0, wide.dtype).cast(INT64).evaluate([wide]).astype(self.dtype)
+        if self.dtype == ml_dtypes.float8_e8m0fnu:
+            return self._powers_of_two(wide)
+        if self.saturate:
+            largest = float(ml_dtypes.finfo(self.dtype).max)
+            wide = np.asarray(np.clip(wide, -largest, largest))
+        return wide.astype(self.dtype)
+
+    def _powers_of_two(self, x: Array) -> Array:
+        fraction, exponent = np.frexp(np.abs(x))
+        rises = {Rounding.UP: fraction > 0.5, Rounding.NEAREST: fraction >= 0.75}
+        biased = exponent - 1 + rises.get(self.rounding, 0) + _EXPONENT_BIAS
+        code = np.where(x == 0, 0, np.clip(biased, 0, 254 if self.saturate else 255))
+        return np.where(np.isfinite(x), code, 255).astype(UINT8).view(self.dtype)
+
+    def access(self, x: TensorType) -> Access:
+        return (broadcasting(x.shape, x.shape),)
+
+
+@dataclass(frozen=True)
+class Reinterpret(Op):
+    """The same bits as another type of the same width."""
+
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.itemsize == self.dtype.itemsize, f"{self.dtype} has another width")
+        return TensorType(x.shape, self.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        return x.view(self.dtype)
+
+    def access(self, x: TensorType) -> Access:
+        return (broadcasting(x.shape, x.shape),)
