@@ -103,7 +103,7 @@ def _obstacle(node: Node, split: Split, found: dict[Value, int]) -> str | None:
         return f"{label} has size {summed.extent}, too small for {pieces} pieces"
     if node.output not in found:
         if any(found.get(link.value) == link.axis for link in links(node)):
-            return f"its results do not keep to their own part of {label}"
+            return f"it needs all of {label} at once"
         if split.axis in IMAGE_AXES or node.macs:
             return f"it has no {label} axis that can be cut"
         return "it has no weights, and does not carry on a cut of the channels"

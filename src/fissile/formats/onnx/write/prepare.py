@@ -1,0 +1,96 @@
+"""Regroups a graph's ops into those that ONNX has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from fissile.formats.onnx.write.emitter import rule_for
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.op import Op
+from fissile.ir.types import Array, TensorType
+from fissile.ops.composite import Composite
+from fissile.ops.conv import Convolution
+from fissile.ops.elementwise import Fused, Map
+from fissile.ops.expression import Expr, Fn, argument
+from fissile.ops.matmul import MatMul
+from fissile.ops.visitor import Rewriter, visit
+
+
+@dataclass(frozen=True)
+class Biased(Op):
+    """A product of floats, plus a third input that has one value for each index of axis 1."""
+
+    product: Convolution | MatMul
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType) -> TensorType:
+        return self.product.infer(x, w)
+
+    def evaluate(self, x: Array, w: Array, bias: Array) -> Array:
+        sums = self.product.evaluate(x, w)
+        result: Array = sums + bias.reshape(-1, *[1] * (sums.ndim - 2))
+        return result
+
+
+def prepare(graph: Graph) -> Graph:
+    while any(map(_is_compound, graph.nodes)):
+        graph = visit(graph, _spell_out)
+    return visit(graph, _absorb_bias)
+
+
+def _is_compound(node: Node) -> bool:
+    return isinstance(node.op, Fused | Composite) and rule_for(node.op, node.types) is None
+
+
+def _spell_out(b: Rewriter, node: Node) -> Value | None:
+    op, inputs = node.op, [b[x] for x in node.inputs]
+    if isinstance(op, Fused):
+        inner = b.apply(op.core, *inputs[: op.arity])
+        return b.apply(op.epilogue, inner, *inputs[op.arity :], name=node.output.name)
+    return op.decompose(b, *inputs) if isinstance(op, Composite) and _is_compound(node) else None
+
+
+def _absorb_bias(b: Rewriter, node: Node) -> Value | None:
+    """Moves the addition of a bias from a `Map` into the product before it."""
+    if not isinstance(node.op, Map):
+        return None
+    body, inputs = node.op.body, [b[x] for x in node.inputs]
+    original = body
+    for position, old in enumerate(node.inputs):
+        source = inputs[position].producer
+        if source is None or not _takes_bias(source) or b.source.sole_consumer(old) is not node:
+            continue
+        sums = argument(position, old.dtype)
+        users = [expr for expr in body.walk() if sums in expr.operands]
+        bias = _bias_in(users[0], sums, inputs) if len(users) == 1 else None
+        if bias is None or node.inputs.count(old) > 1:
+            continue
+        assert isinstance(source.op, Convolution | MatMul)
+        with b.named(*source.names):
+            flat = b.reshape(bias, (-1,))
+            inputs[position] = b.apply(Biased(source.op), *source.inputs, flat, name=old.name)
+        body = _replaced(body, users[0], sums)
+    if body is original:
+        return None
+    return b.apply(replace(node.op, body=body), *inputs, name=node.output.name)
+
+
+def _takes_bias(node: Node) -> bool:
+    is_gemm = isinstance(node.op, MatMul) and node.output.rank == 2
+    return node.output.dtype.kind == "f" and (is_gemm or isinstance(node.op, Convolution))
+
+
+def _bias_in(expr: Expr, sums: Expr, inputs: list[Value]) -> Value | None:
+    others = [x for x in expr.operands if x != sums]
+    if expr.fn is not Fn.ADD or len(others) != 1 or others[0].fn is not Fn.ARGUMENT:
+        return None
+    bias, channels = inputs[others[0].value], inputs[sums.value].shape[1]
+    fits = bias.constant is not None and bias.type.size == bias.shape[1] == channels
+    return bias if fits else None
+
+
+def _replaced(body: Expr, old: Expr, new: Expr) -> Expr:
+    known = {old: new}
+    for expr in body.walk():
+        operands = tuple(known[x] for x in expr.operands)
+        known.setdefault(expr, Expr(expr.fn, expr.dtype, operands, expr.value))
+    return known[body]

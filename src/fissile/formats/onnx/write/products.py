@@ -1,0 +1,130 @@
+"""Convolutions and matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fissile.formats.onnx.write.emitter import Emitter, Tensor, begins_and_ends, integers, writes
+from fissile.formats.onnx.write.prepare import Biased
+from fissile.ir.graph import Value
+from fissile.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
+from fissile.ops.conv import Conv, Convolution, ConvTranspose
+from fissile.ops.matmul import MatMul, accumulator
+
+
+@writes(Biased)
+def biased(out: Emitter, op: Biased, x: Value, w: Value, bias: Value) -> Tensor:
+    if isinstance(op.product, MatMul):
+        return out.op("Gemm", *_centred_pair(out, op.product, x, w, x.dtype), bias)
+    if isinstance(op.product, ConvTranspose):
+        return conv_transpose(out, op.product, x, w, bias)
+    return conv(out, op.product, x, w, bias)
+
+
+@writes(MatMul)
+def matmul(out: Emitter, op: MatMul, a: Value, b: Value) -> Tensor:
+    if _are_bytes(a, b):
+        return out.op("MatMulInteger", a, b, *_zero_points(op, a, b), dtype=INT32)
+    return out.op("MatMul", *_centred_pair(out, op, a, b, accumulator(a.dtype, b.dtype)))
+
+
+@writes(Conv)
+def conv(out: Emitter, op: Convolution, x: Value, w: Value, bias: Value | None = None) -> Tensor:
+    geometry = conv_attributes(op, w)
+    if _are_bytes(x, w):
+        return out.op("ConvInteger", x, w, *_zero_points(op, x, w), dtype=INT32, **geometry)
+    if (x.dtype, w.dtype, op.input_zero, op.weight_zero) == (INT16, INT8, 0, 0):
+        return _conv_by_bytes(out, x, w, geometry)
+    source, weights = _centred_pair(out, op, x, w, FLOAT32)
+    sums = out.op("Conv", source, weights, bias and out.cast(bias, FLOAT32), **geometry)
+    return _as_sums(out, sums, x, w)
+
+
+def _conv_by_bytes(out: Emitter, x: Value, w: Value, geometry: dict[str, Any]) -> Tensor:
+    """ONNX convolves no 16-bit integers, so their high and low bytes are convolved apart."""
+    wide, base = out.cast(x, INT32), np.array(256, INT32)
+    low = out.op("Mod", wide, base)
+    high = out.op("Div", out.op("Sub", wide, low), base)
+    upper, lower = (
+        out.cast(out.op("ConvInteger", part, w, dtype=INT32, **geometry), INT64)
+        for part in (out.cast(high, INT8), out.cast(low, UINT8))
+    )
+    return out.op("Add", out.op("Mul", upper, base.astype(INT64)), lower)
+
+
+@writes(ConvTranspose)
+def conv_transpose(
+    out: Emitter, op: ConvTranspose, x: Value, w: Value, bias: Value | None = None
+) -> Tensor:
+    """`output_padding` extends the far edge by less than a stride, and a Pad does the rest."""
+    extra = [min(max(-after, 0), s - 1) for (_, after), s in zip(op.pads, op.strides, strict=True)]
+    wanted = [(before, after + more) for (before, after), more in zip(op.pads, extra, strict=True)]
+    crops = [(max(before, 0), max(after, 0)) for before, after in wanted]
+    shape = op.infer(x.type, w.type).shape
+    for axis, (before, after) in enumerate(wanted):
+        if shape[2 + axis] + min(before, 0) + min(after, 0) <= 0:
+            crops[axis] = (0, 0)  # they would leave nothing to extend
+    rest = [(c[0] - p[0], c[1] - p[1]) for c, p in zip(crops, wanted, strict=True)]
+    extends = any(map(any, rest))
+
+    geometry = conv_attributes(op, w) | {"pads": begins_and_ends(crops)}
+    geometry["output_padding"] = extra if any(extra) else None
+    source = _centred(out, x, op.input_zero, FLOAT32)
+    inner_bias = None if extends or bias is None else out.cast(bias, FLOAT32)
+    sums = out.op("ConvTranspose", source, _scatter_weights(out, op, w), inner_bias, **geometry)
+    if extends:
+        sums = out.op("Pad", sums, integers(begins_and_ends([(0, 0), (0, 0), *rest])))
+        if bias is not None:
+            sums = out.op("Add", sums, bias.array.astype(FLOAT32).reshape(-1, *[1] * len(rest)))
+    return _as_sums(out, sums, x, w)
+
+
+def conv_attributes(op: Convolution, w: Value) -> dict[str, Any]:
+    return {
+        "kernel_shape": w.shape[2:],
+        "strides": op.strides,
+        "dilations": op.dilations,
+        "pads": begins_and_ends(op.pads),
+        "group": op.groups,
+    }
+
+
+def _scatter_weights(out: Emitter, op: ConvTranspose, w: Value) -> Tensor:
+    """From [C_OUT, C_IN / groups, ...] to ONNX's [C_IN, C_OUT / groups, ...]."""
+    filters, depth = w.shape[0] // op.groups, w.shape[1]
+    grouped, shape = (op.groups, filters, depth, -1), (op.groups * depth, filters, *w.shape[2:])
+    if w.constant is not None:
+        centred = w.array.astype(FLOAT32) - op.weight_zero
+        return out.tensor(centred.reshape(grouped).swapaxes(1, 2).reshape(shape))
+    weights = out.reshape(_centred(out, w, op.weight_zero, FLOAT32), grouped)
+    return out.reshape(out.op("Transpose", weights, perm=(0, 2, 1, 3)), shape)
+
+
+def _are_bytes(x: Value, w: Value) -> bool:
+    """Runtimes lack signed inputs with unsigned weights."""
+    return (x.dtype.name, w.dtype.name) in {("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8")}
+
+
+def _zero_points(op: Convolution | MatMul, x: Value, w: Value) -> list[Any]:
+    return [np.array(op.input_zero, x.dtype), np.array(op.weight_zero, w.dtype)]
+
+
+def _centred(out: Emitter, x: Value, zero: int, dtype: DType) -> Tensor:
+    if zero and x.constant is not None:
+        return out.tensor(x.array.astype(dtype) - zero)
+    wide = out.cast(x, dtype)
+    return out.op("Sub", wide, np.array(zero, dtype)) if zero else wide
+
+
+def _centred_pair(
+    out: Emitter, op: Convolution | MatMul, x: Value, w: Value, dtype: DType
+) -> tuple[Tensor, Tensor]:
+    return _centred(out, x, op.input_zero, dtype), _centred(out, w, op.weight_zero, dtype)
+
+
+def _as_sums(out: Emitter, sums: Tensor, x: Value, w: Value) -> Tensor:
+    """Integers that ONNX can only convolve as floats are exact up to 2**24, and rounded beyond."""
+    dtype = accumulator(x.dtype, w.dtype)
+    return out.cast(sums if dtype.kind == "f" else out.op("Round", sums), dtype)
