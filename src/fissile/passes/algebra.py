@@ -29,8 +29,10 @@ def simplify_algebra(graph: Graph) -> Graph:
         if not isinstance(node.op, Map):
             return None
         body = simplified(node.op.body, node.output in exact)
-        if body.fn is Fn.ARGUMENT and node.inputs[body.value].type == node.output.type:
-            return editor[node.inputs[body.value]]
+        if body.fn is Fn.ARGUMENT:
+            x = node.inputs[body.value]
+            if x.type.with_order(node.output.type.order) == node.output.type:
+                return editor[x]
         if body == node.op.body:
             return None
         return editor.succeed(node, Map(body, node.op.quantization), editor.operands(node))

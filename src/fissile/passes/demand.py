@@ -17,8 +17,8 @@ class Want:
 
     order: Order = ()
     """Row-major by default."""
-    innermost_only: bool = False
-    """Whether any order with the same innermost axis is as good."""
+    innermost: tuple[int, ...] = ()
+    """Any order that has one of these axes innermost is as good."""
     penalty: float = inf
     """The cost of any other order, in copies of the tensor."""
 

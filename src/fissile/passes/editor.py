@@ -46,7 +46,9 @@ class Editor(Rewriter):
         inputs = self.operands(node)
         if inputs != node.inputs:
             return self.succeed(node, node.op, inputs)
-        self._known.setdefault((node.op, inputs, None, node.device), node.output)
+        known = self._known.setdefault((node.op, inputs, None, node.device), node.output)
+        if known is not node.output and known.type == node.output.type:
+            return known
         self._inherited.add(node.output.name)
         self._nodes.append(node)
         return node.output

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fissile.ir.graph import Graph, Node, Value
@@ -12,8 +12,9 @@ from fissile.ops.elementwise import Map, core_of
 from fissile.ops.views import Transpose
 from fissile.passes.demand import ANY, Demand, Demands, Want
 from fissile.passes.editor import Editor
-from fissile.passes.links import Layout, Link, Recut, Wanted, arranged, layout_of
-from fissile.passes.orders import Tensor, choose_layouts
+from fissile.passes.flatten import Shuffle, in_memory_order, shuffled, weighted_readers
+from fissile.passes.links import Layout, Link, Recut, Wanted, arranged, layout_of, own_link
+from fissile.passes.orders import Alias, Tensor, choose_layouts
 
 LONGEST_SEARCH = 64
 """How many nodes are asked for the cause of a copy."""
@@ -42,8 +43,8 @@ def assign_layouts(graph: Graph, demands: Demands, io_order: Order | None = None
         for x in (*graph.inputs, *graph.outputs.values())
     }
     wanted = {node: demands(node) for node in graph.nodes}
-    tensors = choose_layouts(graph, wanted, boundary)
-    return _Assignment(graph, wanted, boundary, tensors).result()
+    aliases = choose_layouts(graph, wanted, boundary)
+    return _Assignment(graph, wanted, boundary, aliases).result()
 
 
 def layout_copies(graph: Graph) -> list[LayoutCopy]:
@@ -67,14 +68,14 @@ class _Assignment:
         graph: Graph,
         demands: Mapping[Node, Demand | None],
         boundary: Mapping[Value, Order],
-        tensors: Mapping[Value, Tensor],
+        aliases: Mapping[Value, Alias],
     ) -> None:
         self._graph, self._demands = graph, demands
-        self._boundary, self._tensors = boundary, tensors
+        self._boundary, self._aliases = boundary, aliases
         self._editor = Editor(graph)
-        self._copies: dict[Value, dict[Layout, Value]] = {}
-        self._flattened: dict[Value, tuple[tuple[int, ...], Order]] = {}
-        """For a flatten in memory order: the sizes of the axes that it merges, and their order."""
+        self._copies: defaultdict[Value, dict[Layout, Value]] = defaultdict(dict)
+        """For each old value, its tensor's copies as that value shows them."""
+        self._shuffles: dict[Node, Shuffle] = {}
 
     def result(self) -> Graph:
         graph, editor = self._graph, self._editor
@@ -86,16 +87,19 @@ class _Assignment:
         return editor.finish(outputs, graph.states, graph.cuts)
 
     def _node(self, editor: Editor, node: Node) -> Value | None:
-        tensor, demand = self._tensors[node.output], self._demands[node]
-        layout, inputs = tensor.state[0], list(editor.operands(node))
+        alias, demand = self._aliases[node.output], self._demands[node]
+        tensor, inputs = alias.tensor, list(editor.operands(node))
+        layout = alias.layout(tensor.state[0])
         wants = demand.inputs if demand else (None,) * len(inputs)
-        for at, (source, link) in tensor.sources.items():
-            inputs[at] = self._read(source, link, layout, node, wants[at])
-            if isinstance(link, Recut) and link.loose:
-                inputs[at] = self._in_memory_order(inputs[at], link, node.output)
+        for at, (_, link) in tensor.sources.items() if tensor.value is node.output else ():
+            inputs[at] = self._read(node.inputs[at], tensor, link, wants[at], node)
+            recut = own_link(link)
+            if isinstance(recut, Recut) and (found := in_memory_order(editor, inputs[at], recut)):
+                inputs[at], shuffle = found
+                self._shuffles |= dict.fromkeys(weighted_readers(self._graph, node, recut), shuffle)
+        if node in self._shuffles:
+            inputs[1] = shuffled(editor, inputs[1], self._shuffles[node])
         order = _order(node.output, layout, self._favourites(node, inputs))
-        if node.inputs[0] in self._flattened:
-            inputs[1] = self._permuted(inputs[1], *self._flattened[node.inputs[0]])
         for at, (x, want) in enumerate(zip(inputs, wants, strict=True)):
             if x.constant is None:
                 continue
@@ -107,7 +111,7 @@ class _Assignment:
             return None
         return editor.succeed(node, node.op, inputs, node.output.type.with_order(order))
 
-    def _favourites(self, node: Node, inputs: list[Value]) -> Iterator[Order]:
+    def _favourites(self, node: Node, inputs: Sequence[Value]) -> Iterator[Order]:
         """Orders that say where the result's axes of size 1 should lie, the best first."""
         demand, rank = self._demands[node], node.output.rank
         if node.output in self._boundary:
@@ -120,83 +124,78 @@ class _Assignment:
             if x.rank == rank and x.constant is None:
                 yield x.type.order
 
+    def _output(self, name: str, old: Value) -> Value:
+        x, want = self._editor[old], Want(self._boundary[old])
+        if x.constant is not None:
+            return self._editor.retyped(x, x.type.with_order(want.order))
+        if old.producer is None or len(self._aliases[old].axes) < 2:
+            return x
+        link = self._aliases[old].seen_by_tensor(Wanted.of(want, old.shape))
+        return self._read(old, name, link, want, old.producer)
+
     def _read(
-        self, source: Tensor, link: Link, result: Layout, reader: Node, want: Want | None
+        self, old: Value, reader: Tensor | str, link: Link, want: Want | None, owner: Node
     ) -> Value:
-        """The tensor, or a copy of it, in a layout that suits one reader."""
-        x, made = self._editor[source.value], source.state[0]
-        if link.accepts(made, result):
-            return x
-        copies = self._copies.get(source.value, {})
-        layout = next((k for k in (*copies, *source.state) if link.accepts(k, result)), None)
+        """What stands for `old`, or for a copy of it, in a layout that suits one reader."""
+        editor, tensor = self._editor, self._aliases[old].tensor
+        result = reader.state[0] if isinstance(reader, Tensor) else ()
+        if link.accepts(tensor.state[0], result):
+            return editor[old]
+        copies = self._copies[tensor.value]
+        layout = next((k for k in (*copies, *tensor.state) if link.accepts(k, result)), None)
         if layout is None and link.penalty < 1:
-            return x
+            return editor[old]
         layout = layout or link.backward(result)
         assert layout is not None
-        order = _order(x, layout, iter([want.order] if want and want.order else []))
-        cause = self._cause(self._tensors[reader.output], link)
-        reason = f"{_described(x, made)} to {_described(x, layout)}, because {cause}"
-        return self._copy(source.value, order, reason, reader)
-
-    def _output(self, name: str, old: Value) -> Value:
-        x, order = self._editor[old], self._boundary[old]
-        if x.constant is not None:
-            return self._editor.retyped(x, x.type.with_order(order))
-        if self._tensors[old].state[0] == layout_of(x.shape, order):
-            return x
-        assert old.producer is not None
-        made, given = (_described(x, k) for k in (x.type.order, order))
-        return self._copy(old, order, f"{made} to {given}, for the output {name!r}", old.producer)
-
-    def _cause(self, reader: Tensor, link: Link) -> str:
-        """Names the nearest node, from a copy's reader on, that cannot take just any order."""
-        pending: deque[tuple[Tensor, Tensor | None, Link]] = deque([(reader, reader, link)])
-        for _ in range(LONGEST_SEARCH):
-            if not pending:
-                break
-            source, tensor, link = pending.popleft()
-            if tensor is None:
-                names = (name for name, x in self._graph.outputs.items() if x is source.value)
-                return f"it becomes the output {next(names)!r}"
-            if isinstance(link, Recut) and link.merges:
-                return f"{_named(tensor)} merges axes that must lie together"
-            if isinstance(link, Wanted):
-                if link.penalty:
-                    return f"{_named(tensor)} reads it so"
-            elif tensor.made.penalty:
-                return f"{_named(tensor)} writes its result so"
-            else:
-                pending += ((tensor, *read) for read in tensor.readers[:LONGEST_SEARCH])
-        return f"{_named(reader)} takes all its operands in one order"
-
-    def _copy(self, old: Value, order: Order, reason: str, owner: Node) -> Value:
-        editor, copies = self._editor, self._copies.setdefault(old, {})
-        x, layout = editor[old], layout_of(old.shape, order)
         if layout not in copies:
-            if old in self._boundary and layout == layout_of(old.shape, self._boundary[old]):
-                order = self._boundary[old]
+            x = editor[tensor.value]
+            favourites = (self._boundary.get(tensor.value), want and want.order)
+            order = _order(x, layout, (k for k in favourites if k and len(k) == x.rank))
+            change = f"{_described(x, x.type.order)} to {_described(x, order)}"
             with editor.named(*owner.names, device=owner.device):
+                reason = f"{change}, because {_cause(reader, link)}"
                 copies[layout] = editor.apply(
                     Map.copy(x.type), x, name=x.name, order=order, reason=reason
                 )
-        return copies[layout]
+        return self._view_of_copy(old, layout)
 
-    def _in_memory_order(self, x: Value, link: Recut, flat: Value) -> Value:
-        """Relabels the axes that a flatten merges, so that it takes them as they lie."""
-        logical, stored = link.sources[-1], link.last_run(x.type.order)
-        if stored == logical:
-            return x
-        sizes = tuple(x.shape[axis] for axis in logical)
-        self._flattened[flat] = sizes, tuple(logical.index(axis) for axis in stored)
-        perm = arranged(range(x.rank), stored)
-        order = tuple(perm.index(axis) for axis in x.type.order)
-        return self._editor.apply(Transpose(perm), x, order=order)
+    def _view_of_copy(self, old: Value, layout: Layout) -> Value:
+        """Repeats, on a tensor's copy, the views that lead from the tensor to `old`."""
+        views: list[Node] = []
+        while layout not in self._copies[old]:
+            assert old.producer is not None
+            views.append(old.producer)
+            old = old.producer.inputs[0]
+        x = self._copies[old][layout]
+        for view in reversed(views):
+            y = view.output
+            order = _order(y, self._aliases[y].layout(layout), self._favourites(view, [x]))
+            x = self._editor.succeed(view, view.op, (x,), y.type.with_order(order))
+            self._copies[y][layout] = x
+        return x
 
-    def _permuted(self, weights: Value, sizes: tuple[int, ...], order: Order) -> Value:
-        editor = self._editor
-        rows = editor.reshape(weights, (-1, *sizes, weights.shape[-1]))
-        moved = editor.transpose(rows, (0, *(axis + 1 for axis in order), len(sizes) + 1))
-        return editor.retyped(editor.reshape(moved, weights.shape), weights.type)
+
+def _cause(first: Tensor | str, link: Link) -> str:
+    """Names the nearest node, from a copy's reader on, that cannot take just any order."""
+    pending = deque([(first, link)])
+    for _ in range(LONGEST_SEARCH):
+        if not pending:
+            break
+        reader, link = pending.popleft()
+        link = own_link(link)
+        if isinstance(reader, str):
+            return f"it becomes the output {reader!r}"
+        if isinstance(link, Recut) and link.merges:
+            return f"{_named(reader)} merges axes that must lie together"
+        if isinstance(link, Wanted):
+            if link.penalty:
+                return f"{_named(reader)} reads it so"
+        elif reader.made.penalty:
+            return f"{_named(reader)} writes its result so"
+        else:
+            pending += reader.readers[:LONGEST_SEARCH]
+    assert isinstance(first, Tensor)
+    return f"{_named(first)} takes all its operands in one order"
 
 
 def _order(x: Value, layout: Layout, favourites: Iterator[Order]) -> Order:

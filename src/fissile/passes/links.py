@@ -14,7 +14,7 @@ from typing import TypeAlias
 from fissile.ir.access import Follows
 from fissile.ir.graph import Node
 from fissile.ir.types import Order, Shape
-from fissile.ops.views import Reshape, matching_axes
+from fissile.ops.views import Reshape, Transpose, matching_axes
 from fissile.passes.demand import Want
 
 Layout: TypeAlias = tuple[int, ...]
@@ -58,24 +58,22 @@ class Wanted(Link):
     """The kernel has its own wish, whatever its output's layout."""
 
     layout: Layout
-    innermost: int | None
-    """The one axis that matters, if the others do not."""
+    innermost: tuple[int, ...]
     cost: float
 
     @staticmethod
     def of(want: Want, shape: Shape) -> Wanted:
         layout = layout_of(shape, want.order)
-        if not want.innermost_only or not layout:
-            return Wanted(layout, None, want.penalty)
-        axis = want.order[-1] if want.order else len(shape) - 1
-        return Wanted(layout, axis, want.penalty if axis in layout else 0)
+        # An axis of size 1 is innermost in every layout.
+        always = any(axis not in layout for axis in want.innermost)
+        return Wanted(layout, want.innermost, 0 if always else want.penalty)
 
     @property
     def penalty(self) -> float:
         return self.cost
 
     def accepts(self, source: Layout, result: Layout = ()) -> bool:
-        return source == self.layout or source[-1] == self.innermost or not self.cost
+        return source == self.layout or source[-1] in self.innermost or not self.cost
 
     def backward(self, result: Layout) -> Layout:
         return self.layout
@@ -132,6 +130,53 @@ class Recut(Link):
     def last_run(self, source: Layout) -> tuple[int, ...]:
         """The axes of the last run, as they lie in `source`."""
         return tuple(axis for axis in source if axis in self.sources[-1])
+
+
+@dataclass(frozen=True)
+class Renamed(Link):
+    """A link to a view, as seen by the tensor beneath, whose axes `old` the view calls `new`."""
+
+    link: Link
+    old: tuple[int, ...]
+    new: tuple[int, ...]
+
+    @property
+    def penalty(self) -> float:
+        return self.link.penalty
+
+    def accepts(self, source: Layout, result: Layout) -> bool:
+        return self.link.accepts(renamed(source, self.old, self.new), result)
+
+    def backward(self, result: Layout) -> Layout | None:
+        found = self.link.backward(result)
+        return None if found is None else renamed(found, self.new, self.old)
+
+    def forward(self, source: Layout) -> Layout | None:
+        return self.link.forward(renamed(source, self.old, self.new))
+
+
+def renamed(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout:
+    return tuple([new[old.index(axis)] for axis in layout])
+
+
+def own_link(link: Link) -> Link:
+    """The link as its node sees it."""
+    return link.link if isinstance(link, Renamed) else link
+
+
+def only_renames(node: Node) -> bool:
+    """Whether a node is a view that gives each axis whole, so that every layout suits it."""
+    if not isinstance(node.op, Reshape):
+        return isinstance(node.op, Transpose)
+    source, result = ([n for n in x.shape if n != 1] for x in (node.inputs[0], node.output))
+    return source == result
+
+
+def axis_after(node: Node, axis: int) -> int:
+    """What a node that `only_renames` calls an input axis that is not of size 1."""
+    if isinstance(node.op, Transpose):
+        return node.op.perm.index(axis)
+    return layout_of(node.output.shape)[layout_of(node.inputs[0].shape).index(axis)]
 
 
 def _recut(layout: Layout, old: Sequence[Layout], new: Sequence[Layout]) -> Layout | None:

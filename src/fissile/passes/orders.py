@@ -7,25 +7,37 @@ reader that finds nothing it accepts pays for a copy of its own, so every choice
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import combinations
 from math import inf
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.types import Array, Order
-from fissile.ops.elementwise import core_of
-from fissile.ops.matmul import MatMul
 from fissile.passes.demand import ANY, Demand, Want
 from fissile.passes.elimination import Factor, minimise
-from fissile.passes.links import Layout, Link, Recut, Wanted, natural_link
+from fissile.passes.flatten import weighted_readers
+from fissile.passes.links import (
+    Layout,
+    Link,
+    Recut,
+    Renamed,
+    Wanted,
+    axis_after,
+    layout_of,
+    natural_link,
+    only_renames,
+    own_link,
+    renamed,
+)
 
 MOST_LAYOUTS = 6
-"""How many spread to one tensor. Those that its own producer and readers name are always tried."""
+"""How many spread to one tensor. As many again may come from its own readers."""
 MOST_SHARED_COPIES = 2
 TIE_BREAK = 1e-6
 """In bytes: of equal choices, the layout that reached a tensor first wins."""
@@ -42,71 +54,83 @@ class Tensor:
     made: Wanted
     sources: dict[int, tuple[Tensor, Link]] = field(default_factory=dict)
     """By position among its node's inputs, those that have more than one layout."""
-    readers: list[tuple[Tensor | None, Link]] = field(default_factory=list)
-    """None is the caller, who reads an output."""
+    readers: list[tuple[Tensor | str, Link]] = field(default_factory=list)
+    """A string is the name of an output, which the caller reads."""
     layouts: list[Layout] = field(default_factory=list)
     state: State = ()
 
 
+class Alias(NamedTuple):
+    """A tensor, or a view that only renames its axes. All its aliases share a tensor's copies."""
+
+    tensor: Tensor
+    axes: tuple[int, ...]
+    """What the alias calls each of the tensor's axes that are not of size 1."""
+
+    def layout(self, of_tensor: Layout) -> Layout:
+        return renamed(of_tensor, layout_of(self.tensor.value.shape), self.axes)
+
+    def seen_by_tensor(self, link: Link) -> Link:
+        own = layout_of(self.tensor.value.shape)
+        return link if own == self.axes else Renamed(link, own, self.axes)
+
+
 def choose_layouts(
     graph: Graph, demands: Mapping[Node, Demand | None], boundary: Mapping[Value, Order]
-) -> dict[Value, Tensor]:
-    """Every input and computed value, with its `state`."""
-    tensors = _linked(graph, demands, boundary)
-    ordered = list(tensors.values())
-    _spread(ordered)
-    states = [_states(tensor) for tensor in ordered]
-    chosen = minimise([len(found) for found in states], _factors(ordered, states))
-    for tensor, found, at in zip(ordered, states, chosen, strict=True):
+) -> dict[Value, Alias]:
+    """Every input and computed value, as an alias of a tensor whose `state` is chosen."""
+    aliases = _linked(graph, demands, boundary)
+    tensors = [alias.tensor for x, alias in aliases.items() if alias.tensor.value is x]
+    _spread(tensors)
+    states = [_states(tensor) for tensor in tensors]
+    chosen = minimise([len(found) for found in states], _factors(tensors, states))
+    for tensor, found, at in zip(tensors, states, chosen, strict=True):
         tensor.state = found[at]
-    return tensors
+    return aliases
 
 
 def _linked(
     graph: Graph, demands: Mapping[Node, Demand | None], boundary: Mapping[Value, Order]
-) -> dict[Value, Tensor]:
+) -> dict[Value, Alias]:
     wanted = cache(Wanted.of)
-    tensors = {x: Tensor(x, wanted(Want(boundary[x]), x.shape)) for x in graph.inputs}
+    aliases: dict[Value, Alias] = {}
+
+    def add(x: Value, want: Want) -> Tensor:
+        made = wanted(want, x.shape)
+        tensor = Tensor(x, made, layouts=[] if want == ANY else [made.layout])
+        aliases[x] = Alias(tensor, layout_of(x.shape))
+        return tensor
+
+    def read(x: Value, reader: Tensor | str, link: Link) -> tuple[Tensor, Link]:
+        source, link = aliases[x].tensor, aliases[x].seen_by_tensor(link)
+        source.readers.append((reader, link))
+        return source, link
+
+    for x in graph.inputs:
+        add(x, Want(boundary[x]))
     for node in graph.nodes:
         demand, y = demands[node], node.output
-        tensor = tensors[y] = Tensor(y, wanted(demand.output if demand else ANY, y.shape))
-        if demand is not None and demand.output != ANY:
-            tensor.layouts.append(tensor.made.layout)
+        if demand is None and only_renames(node):
+            source, axes = aliases[node.inputs[0]]
+            aliases[y] = Alias(source, tuple(axis_after(node, axis) for axis in axes))
+            continue
+        tensor = add(y, demand.output if demand else ANY)
         for at, x in enumerate(node.inputs):
-            if x.constant is not None or len(tensors[x].made.layout) < 2:
-                continue
-            want = demand.inputs[at] if demand else None
-            link: Link = natural_link(node, at) if want is None else wanted(want, x.shape)
-            if isinstance(link, Recut) and _feeds_only_weights(graph, y, link):
-                link = replace(link, loose=True)
-            tensor.sources[at] = tensors[x], link
-            tensors[x].readers.append((tensor, link))
-    for x in graph.inputs:
-        tensors[x].layouts.append(tensors[x].made.layout)
-    for x in dict.fromkeys(graph.outputs.values()):
-        if x.constant is None and len(tensors[x].made.layout) > 1:
-            tensors[x].readers.append((None, wanted(Want(boundary[x]), x.shape)))
-    return tensors
-
-
-def _feeds_only_weights(graph: Graph, flat: Value, link: Recut) -> bool:
-    """Whether a reshape merges axes into one that only products with constants sum over."""
-    if len(link.sources[-1]) < 2 or link.results[-1] != (flat.rank - 1,) or graph.is_output(flat):
-        return False
-
-    def can_permute(node: Node) -> bool:
-        if not isinstance(core_of(node.op), MatMul) or flat in node.inputs[1:]:
-            return False
-        weights, scales = node.inputs[1], node.inputs[1].type.quantization
-        return weights.constant is not None and (scales is None or scales.axis != flat.rank - 2)
-
-    per_axis = flat.type.quantization is not None and flat.type.quantization.axis is not None
-    return not per_axis and all(map(can_permute, graph.consumers(flat)))
+            if x.constant is None and len(aliases[x].axes) > 1:
+                want = demand.inputs[at] if demand else None
+                link = natural_link(node, at) if want is None else wanted(want, x.shape)
+                if isinstance(link, Recut) and weighted_readers(graph, node, link):
+                    link = replace(link, loose=True)
+                tensor.sources[at] = read(x, tensor, link)
+    for name, x in graph.outputs.items():
+        if x.constant is None and len(aliases[x].axes) > 1:
+            read(x, name, wanted(Want(boundary[x]), x.shape))
+    return aliases
 
 
 def _spread(tensors: Sequence[Tensor]) -> None:
-    """Gives each tensor the layouts that some neighbour, near or far, has a reason to want."""
-    pending = [(tensor, layout) for tensor in tensors for layout in tensor.layouts]
+    """Gives each tensor the layouts that some neighbour has a reason to want, the nearest first."""
+    pending = deque((tensor, layout) for tensor in tensors for layout in tensor.layouts)
 
     def offer(tensor: Tensor, layout: Layout | None, limit: float = MOST_LAYOUTS) -> None:
         if layout is not None and layout not in tensor.layouts and len(tensor.layouts) < limit:
@@ -115,33 +139,39 @@ def _spread(tensors: Sequence[Tensor]) -> None:
 
     def flood() -> None:
         while pending:
-            tensor, layout = pending.pop()
+            tensor, layout = pending.popleft()
             for reader, link in tensor.readers:
-                if reader is not None:
+                if isinstance(reader, Tensor):
                     offer(reader, link.forward(layout))
             if _cost_of_making(tensor, layout) < inf:
                 for source, link in tensor.sources.values():
-                    if not isinstance(link, Wanted):
+                    if not isinstance(own_link(link), Wanted):
                         offer(source, link.backward(layout))
 
     flood()
     for tensor in tensors:
         for _, link in tensor.readers:
-            if isinstance(link, Wanted) and link.penalty:
-                offer(tensor, link.layout, inf)
+            if isinstance(own_link(link), Wanted) and link.penalty:
+                offer(tensor, link.backward(()), 2 * MOST_LAYOUTS)
     flood()
     for tensor in tensors:
         # Row-major suits every reshape, so there is always something that a node can make.
-        merges = any(isinstance(k, Recut) and k.merges for _, k in tensor.sources.values())
+        merges = any(link.merges for link in _recuts(tensor))
         if merges or all(_cost_of_making(tensor, layout) == inf for layout in tensor.layouts):
             offer(tensor, tensor.made.layout, inf)
             flood()
+    for tensor in tensors:
+        if len(tensor.layouts) > 1:  # the model as it was written stays one of the choices
+            offer(tensor, tensor.made.layout, inf)
+
+
+def _recuts(tensor: Tensor) -> list[Recut]:
+    return [own for _, link in tensor.sources.values() if isinstance(own := own_link(link), Recut)]
 
 
 def _cost_of_making(tensor: Tensor, layout: Layout) -> float:
-    for _, link in tensor.sources.values():
-        if isinstance(link, Recut) and link.backward(layout) is None:
-            return inf
+    if len(tensor.sources) == 1 and any(k.backward(layout) is None for k in _recuts(tensor)):
+        return inf
     return 0 if tensor.made.accepts(layout) else tensor.made.penalty * tensor.value.type.nbytes
 
 
@@ -169,11 +199,11 @@ def _factors(tensors: Sequence[Tensor], states: Sequence[tuple[State, ...]]) -> 
             ]
             yield Factor((at,), np.array(costs))
         for reader, link in tensor.readers:
-            theirs = states[number[reader]] if reader else (((),),)
+            theirs = states[number[reader]] if isinstance(reader, Tensor) else (((),),)
             if len(own) == len(theirs) == 1 or not link.penalty:
                 continue
             table = misses(link, own, theirs) * (min(link.penalty, 1) * nbytes)
-            if reader is None or len(theirs) == 1:
+            if isinstance(reader, str) or len(theirs) == 1:
                 yield Factor((at,), table[:, 0])
             elif len(own) == 1:
                 yield Factor((number[reader],), table[0])

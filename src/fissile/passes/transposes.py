@@ -88,9 +88,10 @@ def _then(editor: Editor, node: Node, op: Op, inputs: Sequence[Value], perm: Per
 def _resize_perm(op: Resize, perm: Perm | None) -> Perm | None:
     """Images are resized as [N, C, H, W], whatever lies round them: kernels and formats need it."""
     sampled = {axis for axis, sampling in enumerate(op.axes) if sampling is not None}
-    keeps_channels = perm is not None and (perm[1] == 1 or perm[-1] == 1 or 1 in sampled)
-    if perm is not None and keeps_channels and all(perm[axis] > 1 for axis in sampled):
-        return perm
+    if perm is not None:
+        keeps_channels = perm[1:2] == (1,) or 1 in sampled or perm == channels_last(len(perm))
+        if keeps_channels and all(perm[axis] > 1 for axis in sampled):
+            return perm
     return TO_CHANNELS_LAST if len(op.axes) == 4 and 1 in sampled and sampled <= {1, 2} else None
 
 

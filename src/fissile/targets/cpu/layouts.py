@@ -22,12 +22,14 @@ def demands(node: Node) -> Demand | None:
     arity = node.op.arity if isinstance(node.op, Fused) else len(node.inputs)
     extras = len(node.inputs) - arity
     if isinstance(op, MatMul):
-        return Demand((ANY, ANY, *[None] * extras), Want(innermost_only=True))
+        last = node.output.rank - 1
+        right = ANY if node.inputs[1].constant else Want(innermost=(last, last - 1))
+        return Demand((ANY, right, *[None] * extras), Want(innermost=(last,)))
     vectorised = isinstance(op, Conv | ConvTranspose | Pool | Resize | DepthToSpace | SpaceToDepth)
     if not vectorised or node.output.rank < 3:
         return None
     order = channels_last(node.output.rank)
-    channels = Want(order, innermost_only=True)
+    channels = Want(order, innermost=(1,))
     dense = isinstance(op, Conv) and op.groups == 1
     source = ANY if dense and node.inputs[0].shape[1] <= FEW_CHANNELS else channels
     weights = [ANY] * (arity - 1)
