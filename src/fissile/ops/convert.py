@@ -11,9 +11,8 @@ import numpy as np
 from fissile.ir.access import Access, broadcasting
 from fissile.ir.op import Op, require
 from fissile.ir.types import FLOAT64, INT64, UINT8, Array, DType, TensorType
-from fissile.ops.expression import argument
 
-_EXPONENT_BIAS = 127
+_EXPONENT_BIAS, _NAN_CODE = 127, 255
 
 
 class Rounding(Enum):
@@ -38,8 +37,6 @@ class Convert(Op):
 
     def evaluate(self, x: Array) -> Array:
         wide = x.astype(INT64 if "int" in x.dtype.name else FLOAT64)
-        if "int" in self.dtype.name:
-            return argument(0, wide.dtype).cast(INT64).evaluate([wide]).astype(self.dtype)
         if self.dtype == ml_dtypes.float8_e8m0fnu:
             return self._powers_of_two(wide)
         if self.saturate:
@@ -51,8 +48,10 @@ class Convert(Op):
         fraction, exponent = np.frexp(np.abs(x))
         rises = {Rounding.UP: fraction > 0.5, Rounding.NEAREST: fraction >= 0.75}
         biased = exponent - 1 + rises.get(self.rounding, 0) + _EXPONENT_BIAS
-        code = np.where(x == 0, 0, np.clip(biased, 0, 254 if self.saturate else 255))
-        return np.where(np.isfinite(x), code, 255).astype(UINT8).view(self.dtype)
+        biased = np.select([x == 0, np.isinf(x)], [-1, _NAN_CODE], biased)
+        code = np.clip(biased, 0, _NAN_CODE - 1)
+        invalid = np.isnan(x) | ((code != biased) & (not self.saturate))
+        return np.where(invalid, _NAN_CODE, code).astype(UINT8).view(self.dtype)
 
     def access(self, x: TensorType) -> Access:
         return (broadcasting(x.shape, x.shape),)

@@ -83,7 +83,7 @@ class Fourier(Op):
         return TensorType(tuple(shape), x.dtype)
 
     def evaluate(self, x: Array) -> Array:
-        signal = x[..., 0].astype(FLOAT64) + (1j * x[..., 1] if x.shape[-1] == 2 else 0)
+        signal = x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
         if self.inverse and self.one_sided:
             return np.fft.irfft(signal, self.length, self.axis)[..., None].astype(x.dtype)
         result = (np.fft.ifft if self.inverse else np.fft.fft)(signal, self.length, self.axis)

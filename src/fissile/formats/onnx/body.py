@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,11 @@ class Body:
     steps: tuple[Step, ...]
     captures: tuple[str, ...]
     """The names that it reads and does not define."""
-    proto: GraphProto | None = None
+
+    @cached_property
+    def recast(self) -> frozenset[str]:
+        """The tensors that a Cast reads."""
+        return frozenset(step.inputs[0] for step in self.steps if step.op_type == "Cast")
 
 
 @dataclass(frozen=True)
@@ -80,8 +85,7 @@ class Parser:
         for sparse in graph.sparse_initializer:
             constants[sparse.values.name] = read_sparse(sparse, self.folder)
         inputs = [x.name for x in graph.input if x.name not in constants]
-        body = self._body(inputs, [x.name for x in graph.output], constants, graph.node)
-        return replace(body, proto=graph) if self.depth else body
+        return self._body(inputs, [x.name for x in graph.output], constants, graph.node)
 
     def function(self, function: FunctionProto, attributes: Iterable[AttributeProto]) -> Body:
         bindings = {a.name: a for a in (*function.attribute_proto, *attributes)}
@@ -239,9 +243,9 @@ def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _check_call(step: Step, rule: Rule) -> None:
-    required = step.inputs[: rule.required_inputs]
-    if len(required) < rule.required_inputs or not all(required):
-        raise ModelError(f"{step} needs {rule.required_inputs} inputs")
+    for position in rule.required_inputs:
+        if position >= len(step.inputs) or not step.inputs[position]:
+            raise ModelError(f"{step} lacks input {position}")
     if len(step.inputs) > rule.most_inputs:
         raise UnsupportedError(f"{step} is not supported with {len(step.inputs)} inputs")
     for name, is_required in rule.attributes.items():

@@ -42,9 +42,15 @@ class Rule:
         return {p.name: p.default is p.empty for p in self._parameters if p.kind is p.KEYWORD_ONLY}
 
     @cached_property
-    def required_inputs(self) -> int:
-        positional = (p for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
-        return sum(p.default is p.empty and "None" not in str(p.annotation) for p in positional)
+    def required_inputs(self) -> list[int]:
+        """The positions of the inputs that may not be left out."""
+        return [
+            position
+            for position, p in enumerate(self._parameters)
+            if p.kind is p.POSITIONAL_OR_KEYWORD
+            and p.default is p.empty
+            and "None" not in str(p.annotation)
+        ]
 
     @cached_property
     def most_inputs(self) -> float:

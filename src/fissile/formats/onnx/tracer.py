@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
 from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -28,6 +29,13 @@ class VariesByStepError(Exception):
     """A rule needs the contents of a value that stands for every step of a loop at once."""
 
 
+class _Frame(NamedTuple):
+    """A body that is being traced, and what its names stand for so far."""
+
+    body: Body
+    scope: MutableMapping[str, Any]
+
+
 class Tracer(Builder):
     """Traces one model at one set of sizes."""
 
@@ -35,8 +43,10 @@ class Tracer(Builder):
         super().__init__()
         self.resolved: dict[Value, Array] = {}
         """The values that `resolve` was asked for."""
+        self.draws = itertools.count()
+        """Numbers the draws of noise, so that no two are alike."""
         self._resolve = resolve
-        self._scope: MutableMapping[str, Any] = {}
+        self._frame = _Frame(Body((), (), {}, (), ()), {})
         self._steps: list[Step] = []
         self._traced = 0
         self._placeholders: list[Value] = []
@@ -52,6 +62,11 @@ class Tracer(Builder):
     def output_count(self) -> int:
         """How many outputs the current node names."""
         return len(self._steps[-1].outputs)
+
+    @property
+    def is_recast(self) -> bool:
+        """Whether a Cast reads the current node's result."""
+        return self._steps[-1].outputs[0] in self._frame.body.recast
 
     def known(self, value: Value) -> Array:
         """The contents of a value that decides a shape or a branch. It may have to be computed."""
@@ -114,18 +129,18 @@ class Tracer(Builder):
     def subgraph(self, body: Body, inputs: Sequence[Value]) -> list[Value]:
         """Traces a branch or a loop's body, which sees the tensors around it."""
         require(len(inputs) == len(body.inputs), f"its subgraph takes {len(body.inputs)} inputs")
-        return self._run(body, inputs, ChainMap({}, self._scope))
+        return self._run(body, inputs, ChainMap({}, self._frame.scope))
 
     @contextmanager
     def placeholders(self, types: Sequence[TensorType]) -> Iterator[list[Value]]:
         """Values that stand for a loop's variables. Nothing made from them may reach an output."""
-        outer = self._placeholders, self._scope, self._steps.copy()
+        outer = self._placeholders, self._frame, self._steps.copy()
         values = [Value(self._unique("variable"), type) for type in types]
         self._placeholders = self._placeholders + values
         try:
             yield values
         except VariesByStepError:
-            self._scope, self._steps = outer[1:]
+            self._frame, self._steps = outer[1:]
             raise
         finally:
             self._placeholders = outer[0]
@@ -150,16 +165,16 @@ class Tracer(Builder):
             with self.named(step.name):
                 self._step(step)
             for name in filter(None, step.outputs):
-                value = self._scope[name]
+                value = self._frame.scope[name]
                 if isinstance(value, Value) and value.producer and value not in christened:
                     value.name = name
                     christened.add(value)
-        return [self._scope[name] for name in body.outputs]
+        return [self._frame.scope[name] for name in body.outputs]
 
     def _enter(
         self, body: Body, inputs: Sequence[Value | None], scope: MutableMapping[str, Any]
     ) -> None:
-        self._scope = scope
+        self._frame = _Frame(body, scope)
         scope[""] = None
         scope.update(dict.fromkeys(body.inputs))
         scope.update(zip(body.inputs, inputs, strict=False))
@@ -172,17 +187,17 @@ class Tracer(Builder):
         self._traced += len(body.steps) + 1
         if self._traced > MAX_NODES:
             raise UnsupportedError(f"it unrolls into more than {MAX_NODES} nodes")
-        outer = self._scope
+        outer = self._frame
         self._enter(body, inputs, scope)
         for step in body.steps:
             self._step(step)
-        self._scope = outer
+        self._frame = outer
         return [scope[name] for name in body.outputs]
 
     def _step(self, step: Step) -> None:
         self._steps.append(step)
         try:
-            results = self._outputs(step, [self._scope[name] for name in step.inputs])
+            results = self._outputs(step, [self._frame.scope[name] for name in step.inputs])
             for position, name in enumerate(step.outputs):
                 if not name:
                     continue
@@ -191,7 +206,7 @@ class Tracer(Builder):
                     raise UnsupportedError(f"its output {name!r} is not supported")
                 if isinstance(value, Value) and value.constant is not None:
                     check_constant_size(value.type, repr(name))
-                self._scope[name] = value
+                self._frame.scope[name] = value
         except (ModelError, UnsupportedError) as error:
             if len(self._steps) > 1:
                 raise

@@ -30,7 +30,6 @@ _UNARY = {
     "Erf": Fn.ERF,
     "Exp": Fn.EXP,
     "Floor": Fn.FLOOR,
-    "Log": Fn.LOG,
     "Neg": Fn.NEG,
     "Not": Fn.NOT,
     "Round": Fn.ROUND,

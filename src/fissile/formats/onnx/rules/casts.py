@@ -30,11 +30,12 @@ def cast_like(
 def converted(
     b: Tracer, x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    """`x` rounded to `dtype`, and held in that type's working type."""
+    """`x` as the working type of `dtype`."""
     require(round_mode.upper() in Rounding.__members__, f"{round_mode!r} is not a way to round")
     if dtype.name.startswith("float8") and x.dtype != dtype:
         return b.apply(Convert(dtype, bool(saturate), Rounding[round_mode.upper()]), x)
-    return b.cast(b.cast(x, dtype), working_type(dtype))
+    # 16-bit floats are computed in float32. Only a cast there and straight back asks to round.
+    return b.cast(b.cast(x, dtype) if b.is_recast else x, working_type(dtype))
 
 
 @rule("BitCast")

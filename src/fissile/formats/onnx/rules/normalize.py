@@ -7,6 +7,7 @@ from math import prod
 
 from fissile.errors import UnsupportedError
 from fissile.formats.onnx.registry import rule
+from fissile.formats.onnx.rules.reduce import log_of_powers
 from fissile.formats.onnx.tensors import (
     element_type,
     working_type,
@@ -21,8 +22,17 @@ from fissile.ops.pool import AveragePool
 from fissile.ops.softmax import Softmax
 
 
-def _softmax(log: bool, b: Tracer, x: Value, *, axis: int | None = None) -> Value:
-    return b.apply(Softmax(_softmax_axes(b, x, axis), log), x)
+@rule("Softmax")
+def softmax(b: Tracer, x: Value, *, axis: int | None = None) -> Value:
+    return b.apply(Softmax(_softmax_axes(b, x, axis)), x)
+
+
+@rule("LogSoftmax")
+def log_softmax(b: Tracer, x: Value, *, axis: int | None = None) -> Value:
+    require(x.dtype.kind == "f", "it needs floats")
+    axes = _softmax_axes(b, x, axis)
+    shifted = b.sub(x, b.reduce("max", x, axes))
+    return b.sub(shifted, log_of_powers(b, shifted, axes, keep_dims=True))
 
 
 def _softmax_axes(b: Tracer, x: Value, axis: int | None) -> tuple[int, ...]:
@@ -33,10 +43,6 @@ def _softmax_axes(b: Tracer, x: Value, axis: int | None) -> tuple[int, ...]:
 
 def _axes_from(x: Value, axis: int) -> tuple[int, ...]:
     return tuple(range(resolve_axis(axis, x.rank), x.rank))
-
-
-rule("Softmax")(partial(_softmax, False))
-rule("LogSoftmax")(partial(_softmax, True))
 
 
 @rule("Hardmax")

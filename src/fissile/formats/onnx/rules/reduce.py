@@ -8,11 +8,13 @@ from functools import partial
 from typing import TypeAlias
 
 from fissile.formats.onnx.registry import rule
+from fissile.formats.onnx.rules.arithmetic import log1p
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.types import FLOAT64
 from fissile.ops.builder import resolve_axis
-from fissile.ops.expression import Fn, call, select
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import Fn, argument, call, select
 from fissile.ops.lines import Accumulate
 from fissile.ops.reduce import Reduce, Reduction
 
@@ -46,8 +48,32 @@ def _log_sum_exp(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) ->
     wide = x if x.dtype.kind == "f" else b.cast(x, FLOAT64)
     largest = _fold("max", b, wide, axes, True)
     shift = b.map(lambda m: select(call(Fn.ABS, m) < math.inf, m, 0), largest)
-    logs = _log_sum(b, b.map(lambda v, m: call(Fn.EXP, v - m), wide, shift), axes, keep_dims)
+    logs = log_of_powers(b, b.sub(wide, shift), axes, keep_dims)
     return b.cast(b.add(logs, b.reshape(shift, logs.shape)), x.dtype)
+
+
+def log_of_powers(b: Tracer, shifted: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
+    """log(sum(exp(x))), for `x` whose maximum is 0.
+
+    The powers that are 1 are counted apart, since a sum with them would swallow the small ones.
+    """
+    is_top = b.map(lambda v: call(Fn.EQUAL, v, 0), shifted)
+    powers = b.map(lambda top, v: select(top, 0, call(Fn.EXP, v)), is_top, shifted)
+    ones = _fold("sum", b, b.cast(is_top, shifted.dtype), axes, keep_dims)
+    return b.map(
+        lambda n, rest: log1p(n - 1 + rest), ones, _fold("sum", b, powers, axes, keep_dims)
+    )
+
+
+@rule("Log")
+def log(b: Tracer, x: Value) -> Value:
+    """A log-sum-exp that is spelt out is computed as carefully as ReduceLogSumExp."""
+    total = x.producer
+    if total and isinstance(total.op, Reduce) and total.op.kind is Reduction.SUM:
+        powers = total.inputs[0].producer
+        if powers and powers.op == Map(call(Fn.EXP, argument(0, x.dtype))):
+            return _log_sum_exp(b, powers.inputs[0], total.op.axes, total.op.keep_dims)
+    return _in_floats(b, Fn.LOG, x)
 
 
 _FOLDS: dict[str, Fold] = {

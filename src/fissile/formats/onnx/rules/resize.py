@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from fissile.errors import UnsupportedError
 from fissile.formats.onnx.registry import rule
+from fissile.formats.onnx.rules.sampling import taps_at
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32
 from fissile.ops.builder import resolve_axis
+from fissile.ops.expression import Expr, Fn, call, select
 from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
 
 _NEAREST = {
@@ -72,16 +74,23 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
-    how = _NEAREST.get(nearest_mode) if mode == "nearest" else _BLENDS.get(mode)
-    where = _COORDINATES.get(coordinate_transformation_mode)
-    if how is None or where is None:
-        raise UnsupportedError(
-            f"the modes {mode!r}, {nearest_mode!r} and {coordinate_transformation_mode!r} "
-            "are not supported together"
-        )
     chosen = [resolve_axis(axis, x.rank) for axis in axes or range(x.rank)]
     extents = [x.shape[axis] for axis in chosen]
     targets = _targets(b, extents, scales, sizes, keep_aspect_ratio_policy)
+    if coordinate_transformation_mode == "tf_crop_and_resize":
+        if mode != "linear" or antialias or exclude_outside or not (sizes and sizes.type.size):
+            raise UnsupportedError("tf_crop_and_resize is supported only as linear, with sizes")
+        require(roi and roi.shape == (2 * len(chosen),), "it needs a region for each axis")
+        bounds = b.known(roi).reshape(2, -1).T.tolist() if roi else []
+        crops = zip(chosen, bounds, (target for target, _ in targets), strict=True)
+        return _cropped(b, x, crops, extrapolation_value)
+    how = _NEAREST.get(nearest_mode) if mode == "nearest" else _BLENDS.get(mode)
+    where = _COORDINATES.get(coordinate_transformation_mode)
+    if how is None or where is None:
+        unknown = (
+            coordinate_transformation_mode if how else nearest_mode if mode == "nearest" else mode
+        )
+        raise UnsupportedError(f"the mode {unknown!r} is not supported")
     samplings: list[Sampling | None] = [None] * x.rank
     for axis, extent, (target, scale) in zip(chosen, extents, targets, strict=True):
         at_origin = coordinate_transformation_mode == "pytorch_half_pixel" and target == 1
@@ -128,3 +137,25 @@ def _resized(b: Tracer, x: Value, samplings: Sequence[Sampling | None]) -> Value
     if x.dtype.kind == "f" or not any(s and s.interpolation.blends for s in axes):
         return b.apply(Resize(axes), x)
     return b.cast(b.apply(Resize(axes), b.cast(x, FLOAT32)), x.dtype)
+
+
+def _cropped(
+    b: Tracer, x: Value, crops: Iterable[tuple[int, Sequence[float], int]], fill: float
+) -> Value:
+    """Each crop is an axis, its ends as fractions, and a size. Outside the input is `fill`."""
+    y, inside = b.cast(x, x.dtype if x.dtype.kind == "f" else FLOAT32), b.constant(True)
+    for axis, (start, stop), target in crops:
+        last = x.shape[axis] - 1
+        if (start, stop, target) == (0, 1, last + 1):
+            continue
+        steps = b.positions((target,), 0, y.dtype) if target > 1 else b.constant([0.5], y.dtype)
+        at = b.add(b.div(b.mul(steps, (stop - start) * last), max(target - 1, 1)), start * last)
+        line = (target, *[1] * (x.rank - 1 - axis))
+        taps = taps_at(b, at, last + 1)
+        y = b.add(*(b.mul(b.gather(y, index, axis), b.reshape(w, line)) for index, w in taps))
+        inside = b.map(_within, inside, b.reshape(at, line), b.constant(last, y.dtype))
+    return b.cast(b.map(lambda ok, v: select(ok, v, fill), inside, y), x.dtype)
+
+
+def _within(so_far: Expr, at: Expr, last: Expr) -> Expr:
+    return call(Fn.AND, so_far, call(Fn.AND, at >= 0, at <= last))

@@ -26,7 +26,7 @@ _MOST_SAMPLES = 128
 _POINTS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 
 
-def _taps(
+def taps_at(
     b: Tracer, at: Value, extent: int, points: int = 2, fold: Callable[[Expr], Expr] | None = None
 ) -> Taps:
     """The 1, 2 or 4 neighbours of each position. Those outside are moved by `fold`, or count 0."""
@@ -103,7 +103,7 @@ def grid_sample(
             return at if padding_mode == "zeros" or _POINTS[mode] == 4 else fold(at)
 
         at = b.map(position, b.gather(grid, x.rank - 1 - axis, -1))
-        return _taps(b, at, extent, _POINTS[mode], None if padding_mode == "zeros" else fold)
+        return taps_at(b, at, extent, _POINTS[mode], None if padding_mode == "zeros" else fold)
 
     axes = [taps(axis) for axis in range(2, x.rank)]
     terms = _corners(b, b.cast(x, grid.dtype), b.positions(grid.shape[:-1], 0), axes)
@@ -138,7 +138,7 @@ def deform_conv(
         tap, output = (b.positions(shape, 1 + axis + skip, x.dtype) for skip in (0, len(kernel)))
         regular = b.add(b.mul(tap, dilation), b.sub(b.mul(output, stride), before))
         at = b.add(b.reshape(b.gather(shifts, axis, 2), shape), regular)
-        axes.append(_taps(b, at, extents[axis]))
+        axes.append(taps_at(b, at, extents[axis]))
     samples = reduce(b.add, _corners(b, images, b.positions(shape, 0), axes))
     if mask is not None:
         samples = b.mul(samples, b.reshape(mask, (*shape, 1)))
@@ -184,7 +184,7 @@ def roi_align(
         for i in range(int(most)):
             at = b.map(lambda s, n, c, k: s + (k + 0.5) * n / c.clip(1), bins, size, count, i)
             inside = b.map(lambda v: call(Fn.AND, v >= -1, v <= extent).cast(x.dtype), at)
-            taps = _taps(b, b.clip(at, 0, extent - 1), extent, fold=lambda v: v)
+            taps = taps_at(b, b.clip(at, 0, extent - 1), extent, fold=lambda v: v)
             share = b.map(lambda c, k: select(k < c, 1 / c, 0), count, i)
             found.append(([(index, b.mul(weight, inside)) for index, weight in taps], share))
         return found
