@@ -78,6 +78,13 @@ class Draft:
         self._known[key] = value
         return value
 
+    def unfolded(self, op: Op, *inputs: Value) -> Value:
+        """A node even if all its inputs are constants, so that the first pass can see them."""
+        value = Value(self._unique(op.name.lower()), op.infer(*(x.type for x in inputs)))
+        value.producer = Node(op, inputs, value, self._names or (value.name,), self._device)
+        self._nodes.append(value.producer)
+        return value
+
     def rename(self, value: Value, name: str) -> None:
         """Gives a computed tensor the name that the model's file has for it."""
         if value.producer is not None and value.name != name:
