@@ -5,7 +5,9 @@ from math import inf
 import numpy as np
 import pytest
 
+from fissile.errors import UnsupportedError
 from fissile.formats.load import load
+from fissile.ir.interpret import interpret
 from fissile.ir.types import channels_last, same_layout
 from fissile.ir.verify import verify
 from fissile.ops.builder import Builder
@@ -22,7 +24,8 @@ from fissile.passes.layout import assign_layouts, layout_copies
 from fissile.passes.links import Wanted, layout_of, natural_link
 from fissile.passes.simplify import simplify
 from fissile.targets.cpu.layouts import demands as cpu
-from tests.support.files import VISION, model_path
+from tests.support.answers import assert_same_outputs
+from tests.support.files import VISION, case_names, load_case, model_path
 from tests.support.graphs import random_graph
 from tests.support.tangles import checked, noise, op_names, products, tangled_graph
 
@@ -218,10 +221,31 @@ def test_a_flatten_before_a_product_permutes_the_weights(batch):
     assert not layout_copies(built(body, cpu, (batch, 3, 6, 6)))
 
 
+def test_the_weights_are_permuted_through_maps_that_are_blind_to_the_order():
+    def body(b, x, scale):
+        return b.matmul(b.mul(b.relu(b.flatten(conv(b, x))), scale), noise(216, 5))
+
+    assert not layout_copies(built(lambda b, x: body(b, x, 3), cpu))
+    assert len(layout_copies(built(lambda b, x: body(b, x, noise(216)), cpu))) == 1
+
+
+def test_a_tensor_and_its_transposes_share_one_copy():
+    def body(b, x):
+        turned = b.transpose(y := conv(b, x), (0, 1, 3, 2))
+        return {"y": y, "z": b.transpose(b.tanh(turned), (0, 1, 3, 2))}
+
+    assert moved(built(body, cpu)) == 216 * 4
+
+
 def test_a_reshape_that_needs_the_logical_order_gets_it_first():
     graph = built(lambda b, x: b.reshape(conv(b, x), (1, 54, 4)), cpu)
     assert op_names(graph) == ["Conv", "Map", "Reshape"]
     assert "merges axes" in layout_copies(graph)[0].reason
+
+
+def test_a_vector_that_is_split_is_row_major():
+    graph = built(lambda b, x: conv(b, b.reshape(x, (1, 6, 2, 3)), 2), cpu, (1, 36))
+    assert op_names(graph) == ["Reshape", "Map", "Conv"]
 
 
 def test_a_channel_shuffle_costs_its_own_move():
@@ -278,3 +302,25 @@ def test_real_models_copy_only_what_must_move(name):
     assert not any(isinstance(node.op, Sliding) and products(node) for node in graph.nodes)
     # FastestDet's 80 class scores are channels-first in its output.
     assert len(layout_copies(graph)) == (name == "fastestdet")
+
+
+@pytest.mark.parametrize("name", case_names(".onnx") + case_names(".tflite"))
+def test_the_cases_keep_their_answers(name):
+    path, feeds, expected = load_case(name)
+    try:
+        graph = load(path).trace({key: x.shape for key, x in feeds.items()})
+    except UnsupportedError as error:
+        pytest.skip(f"the reader refuses it: {error}")
+    graph = for_cpu(graph)
+    verify(graph)
+    assert_consistent(graph, cpu)
+    assert_same_outputs(interpret(graph, feeds), expected)
+
+
+@pytest.mark.parametrize("name", ["mlperf_resnet8_int8", "ultraface_slim_320", "mcunet_vww_int8"])
+def test_a_tflite_model_needs_no_copy(name):
+    source = load(model_path(f"{name}.tflite"))
+    shapes = {key: (1, *x.shape[1:]) for key, x in source.inputs.items()}
+    graph = simplify(source.trace(shapes))
+    assert not layout_copies(assign_layouts(graph, nhwc))
+    assert not layout_copies(for_cpu(graph))

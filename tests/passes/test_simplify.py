@@ -9,8 +9,13 @@ from fissile.ir.types import INT8, Quantization, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv
 from fissile.ops.expression import Fn, call
+from fissile.ops.integer_arithmetic import Arithmetic, arithmetic, match_arithmetic
+from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.lines import Accumulate
 from fissile.ops.move import DepthToSpace, SpaceToDepth
 from fissile.ops.normalize import Normalize
+from fissile.ops.quantize import Grid
+from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.softmax import Softmax
 from fissile.ops.views import Slice
 from fissile.passes.fuse import fuse
@@ -247,6 +252,28 @@ def test_per_axis_quantisation_follows_its_axis():
     y = b.map(lambda v: v.cast("int8"), x, quantization=scales)
     (node,) = checked(b.build(b.transpose(y, FIRST)), simplify).nodes
     assert node.output.type == TensorType((1, 6, 6, 6), INT8, quantization=replace(scales, axis=1))
+
+
+def test_a_quantised_map_keeps_the_spelling_that_writers_match():
+    grid = Grid(INT8, 0.5, 0, -128, 127)
+    b = Builder()
+    x = b.add_input("x", TensorType((1, 6, 6, 6), INT8, quantization=grid.quantization))
+    y = arithmetic(b, Arithmetic.ADD, (x := b.transpose(x, LAST)), b.slice(x, 1, 0, 1), grid)
+    *_, node = checked(b.build(b.transpose(y, FIRST)), simplify).nodes
+    assert match_arithmetic(node) == (Arithmetic.ADD, grid)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        Accumulate(Fn.ADD, 1),
+        IntegerSoftmax(3, 0.1, 1, Grid(INT8, 1 / 256, -128, -128, 127)),
+        Reduce(Reduction.ARGMAX, (2,), keep_dims=False, last=True),
+    ],
+)
+def test_an_axis_follows_a_transpose_that_sinks(op):
+    graph = simplified(lambda b, x: b.apply(op, b.transpose(x, LAST)), (2, 6, 6, 6), "int8")
+    assert op_names(graph)[0] == op.name
 
 
 def every_pass(graph):

@@ -33,7 +33,9 @@ def simplify_algebra(graph: Graph) -> Graph:
             x = node.inputs[body.value]
             if x.type.with_order(node.output.type.order) == node.output.type:
                 return editor[x]
-        if body == node.op.body:
+        # Writers know a quantised map by its spelling, with its zero points even where they are 0.
+        quantised = any(x.type.quantization for x in (node.output, *node.inputs))
+        if quantised or body == node.op.body:
             return None
         return editor.succeed(node, Map(body, node.op.quantization), editor.operands(node))
 
@@ -59,7 +61,9 @@ def _simplified(body: Expr, exact: bool) -> Expr:
     for node in body.walk():
         operands = tuple(new[x] for x in node.operands)
         same = operands == node.operands
-        new[node] = _cheaper(node if same else Expr(node.fn, node.dtype, operands), exact)
+        new[node] = _cheaper(
+            node if same else Expr(node.fn, node.dtype, operands, node.value), exact
+        )
     return new[body]
 
 

@@ -22,8 +22,8 @@ from fissile.passes.hoist import hoist_maps
 LARGEST_EXPRESSION = 512
 """In `Expr.size`, which counts a shared part each time that it is used."""
 MOST_OPERANDS = 8
-LONGEST_EPILOGUE = 32
-"""In nodes."""
+MOST_MAPS = 32
+"""In one group. It keeps expressions shallow enough to compare and print."""
 
 
 @dataclass(eq=False)
@@ -67,8 +67,8 @@ def _owners(graph: Graph, is_core: Callable[[Node], bool]) -> dict[Node, Node]:
     for core in filter(is_core, reversed(graph.nodes)):
         taken, closed = [core], 0
         pending: list[int] = []
-        while len(taken) <= LONGEST_EPILOGUE and not graph.is_output(taken[-1].output):
-            if len(readers := graph.consumers(taken[-1].output)) > LONGEST_EPILOGUE:
+        while len(taken) <= MOST_MAPS and not graph.is_output(taken[-1].output):
+            if len(readers := graph.consumers(taken[-1].output)) > MOST_MAPS:
                 break
             for reader in readers:
                 if position[reader] not in pending:
@@ -131,7 +131,8 @@ def _absorb(group: Group, node: Node, size: int, argument_uses: Mapping[int, int
     for at, x in enumerate(node.inputs):
         uses[x] = uses.get(x, 0) + times * argument_uses.get(at, 0)
     size = group.size + max(times, 1) * (size - 1)
-    if group.maps and (size > LARGEST_EXPRESSION or len(uses) > MOST_OPERANDS):
+    too_large = size > LARGEST_EXPRESSION or len(uses) > MOST_OPERANDS
+    if (group.maps and too_large) or len(group.maps) == MOST_MAPS:
         return False
     group.maps.append(node)
     group.size, group.uses = size, uses

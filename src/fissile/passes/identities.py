@@ -35,8 +35,10 @@ def _remove(editor: Editor, node: Node) -> Value | None:
             return x
         case Pool() if set(op.kernel + op.strides) == {1} and not any(map(any, op.pads)):
             return x
-        case Reduce() if op.kind in KEEP_ONE_ELEMENT and op.count(x.type) == 1:
-            return editor.succeed(node, Reshape(result.shape), (x,))
+        # An integer sum stays: it may be the middle of a quantised mean, which writers match whole.
+        case Reduce() if op.kind in KEEP_ONE_ELEMENT and x.dtype.kind == "f":
+            if op.count(x.type) == 1:
+                return editor.succeed(node, Reshape(result.shape), (x,))
         case Pad() if result.size and all(max(pad) <= 0 for pad in op.pads):
             starts = tuple(-before for before, _ in op.pads)
             return editor.succeed(node, Slice(starts, result.shape, (1,) * x.rank), (x,))

@@ -199,7 +199,8 @@ def natural_link(node: Node, at: int) -> Paired | Recut:
         return Recut(tuple(tuple(a) for a, _ in runs), tuple(tuple(b) for _, b in runs))
     rules = node.access[at]
     pairs = {a: rule.axis for a in source_axes if isinstance(rule := rules[a], Follows)}
-    if len(source) == len(result):  # an axis read whole, as softmax's is, stays where it was
+    # An axis that is read whole, as softmax's is, stays where it was.
+    if source == result or (pairs and len(source) == len(result)):
         pairs |= {a: a for a in source_axes if a not in pairs and a not in pairs.values()}
     # Where two axes follow the same one, as on a diagonal, one of them speaks for both.
     kept = {b: a for a, b in pairs.items() if b in result_axes}

@@ -19,6 +19,7 @@ import numpy as np
 
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.types import Array, Order
+from fissile.ops.views import Reshape
 from fissile.passes.demand import ANY, Demand, Want
 from fissile.passes.elimination import Factor, minimise
 from fissile.passes.flatten import weighted_readers
@@ -53,7 +54,7 @@ class Tensor:
     value: Value
     made: Wanted
     sources: dict[int, tuple[Tensor, Link]] = field(default_factory=dict)
-    """By position among its node's inputs, those that have more than one layout."""
+    """By position among its node's inputs, those that bind its layout."""
     readers: list[tuple[Tensor | str, Link]] = field(default_factory=list)
     """A string is the name of an output, which the caller reads."""
     layouts: list[Layout] = field(default_factory=list)
@@ -116,7 +117,8 @@ def _linked(
             continue
         tensor = add(y, demand.output if demand else ANY)
         for at, x in enumerate(node.inputs):
-            if x.constant is None and len(aliases[x].axes) > 1:
+            # An input with one layout binds nothing, unless a reshape splits its axis.
+            if x.constant is None and (len(aliases[x].axes) > 1 or isinstance(node.op, Reshape)):
                 want = demand.inputs[at] if demand else None
                 link = natural_link(node, at) if want is None else wanted(want, x.shape)
                 if isinstance(link, Recut) and weighted_readers(graph, node, link):

@@ -12,7 +12,10 @@ from functools import singledispatch
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from fissile.ir.op import Op
+from fissile.ops.convert import Convert
 from fissile.ops.elementwise import Map
+from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.lines import Accumulate, ArgSort
 from fissile.ops.move import Concat, Pad
 from fissile.ops.normalize import Normalize
 from fissile.ops.reduce import Reduce
@@ -69,8 +72,13 @@ def _along_axes(op: Softmax | Normalize, perm: Perm) -> Relabelled:
 
 
 @relabel.register
-def _concat(op: Concat, perm: Perm) -> Relabelled:
-    return Relabelled(Concat(perm[op.axis]), perm)
+def _along_axis(op: Concat | IntegerSoftmax | Accumulate | ArgSort, perm: Perm) -> Relabelled:
+    return Relabelled(replace(op, axis=perm[op.axis]), perm)
+
+
+@relabel.register
+def _convert(op: Convert, perm: Perm) -> Relabelled:
+    return Relabelled(op, perm)
 
 
 @relabel.register

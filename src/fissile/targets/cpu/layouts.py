@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from fissile.ir.graph import Node
 from fissile.ir.types import channels_last
-from fissile.ops.conv import Conv, ConvTranspose
+from fissile.ops.conv import Conv, Convolution
 from fissile.ops.elementwise import Fused, core_of
+from fissile.ops.integer_resize import IntegerBilinear
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import DepthToSpace, SpaceToDepth
 from fissile.ops.pool import Pool
 from fissile.ops.resize import Resize
 from fissile.passes.demand import ANY, Demand, Want
 
+ALONG_CHANNELS = (Convolution, Pool, Resize, IntegerBilinear, DepthToSpace, SpaceToDepth)
 FEW_CHANNELS = 4
 """Up to this many channels are read or written one by one, so their order does not matter."""
 
@@ -25,8 +27,7 @@ def demands(node: Node) -> Demand | None:
         last = node.output.rank - 1
         right = ANY if node.inputs[1].constant else Want(innermost=(last, last - 1))
         return Demand((ANY, right, *[None] * extras), Want(innermost=(last,)))
-    vectorised = isinstance(op, Conv | ConvTranspose | Pool | Resize | DepthToSpace | SpaceToDepth)
-    if not vectorised or node.output.rank < 3:
+    if not isinstance(op, ALONG_CHANNELS) or node.output.rank < 3:
         return None
     order = channels_last(node.output.rank)
     channels = Want(order, innermost=(1,))
