@@ -72,6 +72,10 @@ class Scan(Composite):
 
     def _step(self, b: Builder, inputs: Sequence[Value]) -> list[Value]:
         new = dict(zip(self.body.inputs, inputs, strict=True))
+
+        def fetch(x: Value) -> Value:
+            return new[x] if x.constant is None else b.add_constant(x.constant, x.type, x.name)
+
         for node in self.body.nodes:
-            new[node.output] = b.apply(node.op, *(new[x] for x in node.inputs))
-        return [new[x] for x in self.body.outputs.values()]
+            new[node.output] = b.apply(node.op, *map(fetch, node.inputs))
+        return [fetch(x) for x in self.body.outputs.values()]
