@@ -1,14 +1,18 @@
 """The laws that every op keeps, and that every cut relies on."""
 
+import importlib
+import inspect
+import pkgutil
 from functools import reduce
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
+import fissile.ops
 from fissile.ir.access import Follows, Interval, Reduced, grains, index, needed, whole
 from fissile.ir.interpret import interpret
-from fissile.ir.op import View
+from fissile.ir.op import Op, View
 from fissile.ir.types import dense_strides
 from fissile.ops.builder import Builder
 from fissile.ops.composite import Composite
@@ -176,3 +180,13 @@ def test_the_whole_region_changes_no_result(name):
         result = example.evaluate()
         if result.size:
             assert_same(restricted(example, whole(result.shape)).evaluate(), result, str(example))
+
+
+def test_every_op_has_examples():
+    declared = set()
+    for found in pkgutil.walk_packages(fissile.ops.__path__, "fissile.ops."):
+        classes = inspect.getmembers(importlib.import_module(found.name), inspect.isclass)
+        declared |= {kind for _, kind in classes if issubclass(kind, Op)}
+    covered = {type(example.op) for name in FAMILIES for example, _ in examples(name, 4)}
+    missing = [kind.__name__ for kind in declared - covered if not inspect.isabstract(kind)]
+    assert not missing, f"add a family for {missing} to tests/support/ops.py"

@@ -6,20 +6,31 @@
 import zlib
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from fissile.ir.op import Op
 from fissile.ir.types import TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv, ConvTranspose
+from fissile.ops.convert import Convert, Reinterpret
 from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, argument, call, select
+from fissile.ops.integer_resize import IntegerBilinear, Stepped
+from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.lines import Accumulate, ArgSort, Determinant, Fourier
+from fissile.ops.lookup import lookup
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import Border, Concat, DepthToSpace, Gather, Pad, SpaceToDepth
+from fissile.ops.normalize import Normalize
 from fissile.ops.pool import AveragePool, MaxPool
+from fissile.ops.quantize import Grid
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
+from fissile.ops.scan import Scan
+from fissile.ops.scatter import Scatter
 from fissile.ops.softmax import Softmax
+from fissile.ops.suppress import Suppress
 from fissile.ops.views import Expand, Reshape, Slice, Transpose
 
 FAMILIES = {}
@@ -418,3 +429,121 @@ def strided_slice(rng):
 def expand(rng):
     shape = any_shape(rng)
     return example(Expand(shape), _movable(rng, _stretched(rng, shape)))
+
+
+@family
+def normalize(rng):
+    shape = any_shape(rng, 2)
+    first = between(rng, 1, len(shape) - 1)
+    axes = tuple(range(first, len(shape))) if flip(rng, 0.8) else (first,)
+    return example(Normalize(axes, 1e-3, flip(rng, 0.7)), 2 * tensor(rng, shape) + 1)
+
+
+# Quantised tensors
+
+
+@family
+def map_rescale(rng):
+    shape = any_shape(rng)
+    each = _stretched(rng, shape)
+    multipliers = rng.integers(2**30, 2**31, each, dtype="int32")
+    shifts = rng.integers(-14, 3, each, dtype="int32")
+    steps = call(Fn.RESCALE, *(argument(i, "int32") for i in range(3)))
+    body = (steps + 3).clip(-128, 127).cast("int8") if flip(rng) else steps
+    sums = rng.integers(-(2**17), 2**17, shape, dtype="int32")
+    return example(Map(body), sums, multipliers, shifts, constants=[1, 2])
+
+
+@family
+def map_lookup(rng):
+    x = tensor(rng, any_shape(rng), pick(rng, ("int8", "uint8")))
+    return example(Map(lookup(argument(0, x.dtype), tensor(rng, 256, x.dtype))), x)
+
+
+@family
+def integer_softmax(rng):
+    shape, dtype = any_shape(rng), np.dtype(pick(rng, ("int8", "int8", "uint8")))
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    scale, grid = pick(rng, (0.02, 0.1)), Grid(dtype, 1 / 256, low, low, high)
+    op = IntegerSoftmax(between(rng, 0, len(shape) - 1), scale, 1.0, grid)
+    return example(op, tensor(rng, shape, dtype))
+
+
+@family
+def integer_bilinear(rng):
+    shape = (1, _channels(rng), between(rng, 1, 7), between(rng, 1, 7))
+    where = pick(rng, (Coordinates.ASYMMETRIC, Coordinates.HALF_PIXEL, Coordinates.ALIGN_CORNERS))
+    fixed, axes = flip(rng), [None, None]
+    for source in shape[2:]:
+        target = between(rng, 1, 3 * source)
+        how = (target / source, Interpolation.LINEAR, where)
+        axes.append(Stepped(source, target, *how, fixed_point=fixed))
+    return example(IntegerBilinear(tuple(axes)), tensor(rng, shape, "int8" if fixed else "uint8"))
+
+
+# Rarer ops
+
+
+@family
+def accumulate(rng):
+    shape = any_shape(rng)
+    op = Accumulate(pick(rng, (Fn.ADD, Fn.MUL)), between(rng, 0, len(shape) - 1))
+    return example(op, 1 + tensor(rng, shape) / 8)
+
+
+@family
+def arg_sort(rng):
+    shape = any_shape(rng)
+    axis = between(rng, 0, len(shape) - 1)
+    op = ArgSort(axis, between(rng, 1, shape[axis]), flip(rng))
+    return example(op, np.round(2 * tensor(rng, shape)))
+
+
+@family
+def fourier(rng):
+    shape, inverse, one_sided = any_shape(rng, 2, 3), flip(rng), flip(rng, 0.3)
+    op = Fourier(between(rng, 1, len(shape) - 1), between(rng, 2, 9), inverse, one_sided)
+    parts = 1 + inverse if one_sided else between(rng, 1, 2)
+    return example(op, tensor(rng, (*shape, parts)))
+
+
+@family
+def determinant(rng):
+    size = between(rng, 1, 4)
+    return example(Determinant(), tensor(rng, (*any_shape(rng, 0, 2), size, size)))
+
+
+@family
+def scatter(rng):
+    shape, combine = any_shape(rng, 1, 3), pick(rng, (None, Fn.ADD, Fn.MUL, Fn.MIN, Fn.MAX))
+    indices = rng.choice(shape[0], between(rng, 1, shape[0]), replace=combine is not None)
+    updates = tensor(rng, (len(indices), *shape[1:]))
+    return example(Scatter(combine), tensor(rng, shape), indices, updates)
+
+
+@family
+def suppress(rng):
+    images, classes, count = between(rng, 1, 3), between(rng, 1, 3), between(rng, 1, 9)
+    op = Suppress(between(rng, 1, 5), 0.3, pick(rng, (None, 0.0)))
+    return example(op, tensor(rng, (images, count, 4)), tensor(rng, (images, classes, count)))
+
+
+@family
+def scan(rng):
+    width, b = between(rng, 1, 5), Builder()
+    state, item = b.input("state", (width,)), b.input("item", (width,))
+    following = b.tanh(b.add(b.matmul(state, tensor(rng, (width, width))), item))
+    body = b.build({"next": following, "item": b.mul(following, item)})
+    op = Scan(body, 1, 1, pick(rng, ((0,), (1,), (0, 1))))
+    return example(op, tensor(rng, width), tensor(rng, (between(rng, 1, 4), width)))
+
+
+@family
+def convert(rng):
+    narrow = pick(rng, (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn))
+    return example(Convert(np.dtype("float32")), tensor(rng, any_shape(rng)).astype(narrow))
+
+
+@family
+def reinterpret(rng):
+    return example(Reinterpret(np.dtype("int32")), tensor(rng, any_shape(rng)))

@@ -6,10 +6,10 @@ import pytest
 from fissile.formats.onnx.write import to_onnx
 
 
-def run_written(graph, feeds, *, optimised=False):
+def run_written(graph, feeds, *, optimised=False, exact=True):
     """The outputs, once the model has passed the full checker with the graph's own names."""
     runtime = pytest.importorskip("onnxruntime")
-    model = to_onnx(graph)
+    model = to_onnx(graph, exact=exact)
     onnx.checker.check_model(model, full_check=True)
     assert [x.name for x in model.graph.input] == [x.name for x in graph.inputs]
     assert [x.name for x in model.graph.output] == list(graph.outputs)
@@ -23,5 +23,5 @@ def run_written(graph, feeds, *, optimised=False):
     return dict(zip(graph.outputs, session.run(None, dict(feeds)), strict=True))
 
 
-def op_types(graph):
-    return [node.op_type for node in to_onnx(graph).graph.node]
+def op_types(graph, **options):
+    return [node.op_type for node in to_onnx(graph, **options).graph.node]

@@ -40,7 +40,12 @@ def build_pieces(graph: Graph, plan: Plan) -> tuple[Graph, Counter[Node]]:
             cutter.add_fold(folds[node])
         else:
             cutter.add_whole(node)
-    return cutter.result(), cutter.added_macs
+    result = cutter.result()
+    added = Counter({node: -node.macs for node in (*runs, *folds)})
+    for piece in result.nodes:
+        if piece.output in cutter.origins:
+            added[cutter.origins[piece.output]] += piece.macs
+    return result, added
 
 
 def _in_order(graph: Graph, plan: Plan) -> Iterator[Node]:
@@ -65,7 +70,7 @@ class _Cutter(Rewriter):
     def __init__(self, source: Graph, plan: Plan) -> None:
         super().__init__(source)
         self.plan = plan
-        self.added_macs: Counter[Node] = Counter()
+        self.origins: dict[Value, Node] = {}
         self._bands = {band.node.output: band for run in plan.runs for band in run}
         self._pieces: dict[tuple[Value, int], Value] = {}
 
@@ -86,7 +91,6 @@ class _Cutter(Rewriter):
 
     def add_run(self, run: Sequence[Banded]) -> None:
         """One piece after the other, so that only one piece's inner tensors are alive at a time."""
-        self.added_macs.subtract({band.node: band.node.macs for band in run})
         for piece in range(len(self.plan.split.shares)):
             for band in run:
                 if band.computed[piece].size:
@@ -98,7 +102,6 @@ class _Cutter(Rewriter):
     def add_fold(self, fold: Folded) -> None:
         node, partials = fold.node, fold.node.op.partials(fold.node.types)
         assert partials is not None
-        self.added_macs[node] -= node.macs
         results = [
             self._add_piece(node, partials.piece, fold.reads(piece), piece)
             for piece in range(len(fold.parts))
@@ -122,7 +125,7 @@ class _Cutter(Rewriter):
         with self.named(*node.names, device=self._device_of(node, piece)):
             order = node.output.type.order
             result = self.apply(op, *inputs, name=name, order=order, reason=node.reason)
-        self.added_macs[node] += result.producer.macs if result.producer else 0
+        self.origins[result] = node
         return result
 
     def _device_of(self, node: Node, piece: int) -> str | None:

@@ -18,9 +18,9 @@ from fissile.passes.split.axes import IMAGE_AXES, Link, followed, keeps_index, l
 from fissile.passes.split.request import Split
 from fissile.passes.split.shares import Partition, hull, partition, traced_back
 
-EXCHANGE_MACS = 500_000
+EXCHANGE_MACS = 400_000
 """What the pieces lose by waiting for each other once, in multiply-adds."""
-EXCHANGE_MACS_PER_BYTE = 16
+EXCHANGE_MACS_PER_BYTE = 8
 """What it costs to copy a piece, so that it lies next to its halo."""
 MOST_REPEATED = 0.75
 """However cheap it is, a run ends before it computes this much of a tensor twice."""

@@ -15,6 +15,7 @@ from fissile.ir.constant import Constant
 from fissile.ir.graph import Value
 from fissile.ir.op import Op
 from fissile.ir.types import INT32, INT64, Array, DType, TensorType
+from fissile.ops.conv import Convolution
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Emitter:
         self.written: dict[Value, Tensor] = {}
         self.scope = ""
         """The model's name for the node that is being written."""
-        self.tensor_names, self._node_names = Names(reserved), Names()
+        self.tensor_names = Names(reserved)
         self._constants: dict[Hashable, Tensor] = {}
 
     def op(
@@ -66,8 +67,8 @@ class Emitter:
             self.tensor_names.unique(f"{self.scope}/{op_type}"),
             tensors[0].dtype if dtype is None else np.dtype(dtype),
         )
-        names, label = [x.name if x else "" for x in tensors], self._node_names.unique(self.scope)
-        self.nodes.append(helper.make_node(op_type, names, [result.name], label, **attributes))
+        names = [x.name if x else "" for x in tensors]
+        self.nodes.append(helper.make_node(op_type, names, [result.name], self.scope, **attributes))
         return result
 
     def tensor(self, x: Tensor | Value | Array) -> Tensor:
@@ -115,6 +116,16 @@ def computable(dtype: DType) -> DType:
 
 def begins_and_ends(pads: Sequence[tuple[int, int]]) -> list[int]:
     return [*(before for before, _ in pads), *(after for _, after in pads)]
+
+
+def conv_attributes(op: Convolution, w: Value) -> dict[str, Any]:
+    return {
+        "kernel_shape": w.shape[2:],
+        "strides": op.strides,
+        "dilations": op.dilations,
+        "pads": begins_and_ends(op.pads),
+        "group": op.groups,
+    }
 
 
 Writer: TypeAlias = Callable[..., Tensor]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fissile.formats.onnx.write.emitter import Emitter, Tensor, computable
-from fissile.ir.types import BOOL, FLOAT32, FLOAT64, Array, DType
+from fissile.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from fissile.ops.expression import Expr, Fn
 
 Given: TypeAlias = Tensor | Array
@@ -20,7 +20,7 @@ _SINGLE_ONLY = (
     *(Fn.SINH, Fn.COSH, Fn.ASINH, Fn.ACOSH, Fn.ATANH),
 )
 """Runtimes have these for float32 alone."""
-_ROUNDING = (Fn.FLOOR, Fn.CEIL, Fn.ROUND)
+_ROUNDING = (Fn.FLOOR, Fn.CEIL, Fn.ROUND, Fn.ROUND_AWAY)
 
 
 def write_function(out: Emitter, expr: Expr, operands: Sequence[Given]) -> Tensor:
@@ -33,6 +33,13 @@ def write_function(out: Emitter, expr: Expr, operands: Sequence[Given]) -> Tenso
         return _where(out, *operands)
     if fn in _ROUNDING and dtype.kind != "f":
         return out.tensor(operands[0])
+    if fn is Fn.ROUND_AWAY:
+        return _round_away(out, operands[0])
+    if fn is Fn.RESCALE:
+        return _rescale(out, *operands)
+    if fn is Fn.LOOKUP:
+        # A negative index counts from the end, which is where its unsigned reading lies.
+        return out.op("Gather", np.frombuffer(expr.value, expr.dtype), out.cast(operands[0], INT32))
     if fn in (Fn.SHIFT_LEFT, Fn.SHIFT_RIGHT):
         return _shift(out, fn, *operands)
     ordered = dtype == UINT64 and fn in (Fn.LESS, Fn.LESS_EQUAL, Fn.MIN, Fn.MAX)
@@ -96,6 +103,34 @@ def _shift(out: Emitter, fn: Fn, x: Given, count: Given) -> Tensor:
         bits = _where(out, inside, bits, np.array(0, UINT64))
     result = out.cast(bits, x.dtype)
     return result if sign is None else out.op("BitwiseXor", result, sign)
+
+
+def _round_away(out: Emitter, x: Given) -> Tensor:
+    size = out.op("Abs", x)
+    whole = out.op("Floor", size)
+    rises = out.op("GreaterOrEqual", out.op("Sub", size, whole), np.array(0.5, x.dtype), dtype=BOOL)
+    return out.op("Mul", out.op("Add", whole, out.cast(rises, x.dtype)), out.op("Sign", x))
+
+
+def _rescale(out: Emitter, x: Given, multiplier: Given, shift: Given) -> Tensor:
+    """`Fn.RESCALE` with products and quotients, since ONNX has no signed shift."""
+
+    def by_shift(table: Array) -> Given:
+        return (
+            out.op("Gather", table, shift)
+            if isinstance(shift, Tensor)
+            else np.asarray(table[shift])
+        )
+
+    shifts = np.concatenate([np.arange(32), np.arange(-31, 0)])
+    left, right = by_shift((1 << shifts.clip(0)).astype(INT32)), 1 << (-shifts).clip(0)
+    if isinstance(left, Tensor) or (left != 1).any():
+        x = out.op("Mul", x, left)
+    product = out.op("Mul", out.cast(x, INT64), _as(out, multiplier, INT64))
+    nudged, unit = out.op("Add", product, np.array(2**30, INT64)), np.array(2**31, INT64)
+    high = out.op("Div", out.op("Sub", nudged, out.op("Mod", nudged, unit)), unit)
+    away = out.op("Add", high, out.op("Mul", out.op("Sign", high), by_shift(right // 2)))
+    return out.cast(out.op("Div", away, by_shift(right)), INT32)
 
 
 def _cast(out: Emitter, x: Given, dtype: DType) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fissile.formats.onnx.write.emitter import rule_for
+from fissile.formats.onnx.write.quantized import is_quantized_softmax
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import Op
 from fissile.ir.types import Array, TensorType
@@ -31,22 +32,23 @@ class Biased(Op):
         return result
 
 
-def prepare(graph: Graph) -> Graph:
-    while any(map(_is_compound, graph.nodes)):
-        graph = visit(graph, _spell_out)
+def prepare(graph: Graph, exact: bool) -> Graph:
+    def is_compound(node: Node) -> bool:
+        is_native = rule_for(node.op, node.types) or (not exact and is_quantized_softmax(node))
+        return isinstance(node.op, Fused | Composite) and not is_native
+
+    while any(map(is_compound, graph.nodes)):
+        graph = visit(graph, lambda b, node: _spell_out(b, node) if is_compound(node) else None)
     return visit(graph, _absorb_bias)
 
 
-def _is_compound(node: Node) -> bool:
-    return isinstance(node.op, Fused | Composite) and rule_for(node.op, node.types) is None
-
-
-def _spell_out(b: Rewriter, node: Node) -> Value | None:
+def _spell_out(b: Rewriter, node: Node) -> Value:
     op, inputs = node.op, [b[x] for x in node.inputs]
     if isinstance(op, Fused):
         inner = b.apply(op.core, *inputs[: op.arity])
         return b.apply(op.epilogue, inner, *inputs[op.arity :], name=node.output.name)
-    return op.decompose(b, *inputs) if isinstance(op, Composite) and _is_compound(node) else None
+    assert isinstance(op, Composite)
+    return op.decompose(b, *inputs)
 
 
 def _absorb_bias(b: Rewriter, node: Node) -> Value | None:

@@ -6,8 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fissile.formats.onnx.write.emitter import Emitter, Tensor, begins_and_ends, integers, writes
+from fissile.formats.onnx.write.emitter import (
+    Emitter,
+    Tensor,
+    begins_and_ends,
+    conv_attributes,
+    integers,
+    writes,
+)
 from fissile.formats.onnx.write.prepare import Biased
+from fissile.formats.onnx.write.quantized import are_bytes
 from fissile.ir.graph import Value
 from fissile.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from fissile.ops.conv import Conv, Convolution, ConvTranspose
@@ -25,7 +33,7 @@ def biased(out: Emitter, op: Biased, x: Value, w: Value, bias: Value) -> Tensor:
 
 @writes(MatMul)
 def matmul(out: Emitter, op: MatMul, a: Value, b: Value) -> Tensor:
-    if _are_bytes(a, b):
+    if are_bytes(a, b):
         return out.op("MatMulInteger", a, b, *_zero_points(op, a, b), dtype=INT32)
     return out.op("MatMul", *_centred_pair(out, op, a, b, accumulator(a.dtype, b.dtype)))
 
@@ -33,7 +41,7 @@ def matmul(out: Emitter, op: MatMul, a: Value, b: Value) -> Tensor:
 @writes(Conv)
 def conv(out: Emitter, op: Convolution, x: Value, w: Value, bias: Value | None = None) -> Tensor:
     geometry = conv_attributes(op, w)
-    if _are_bytes(x, w):
+    if are_bytes(x, w):
         return out.op("ConvInteger", x, w, *_zero_points(op, x, w), dtype=INT32, **geometry)
     if (x.dtype, w.dtype, op.input_zero, op.weight_zero) == (INT16, INT8, 0, 0):
         return _conv_by_bytes(out, x, w, geometry)
@@ -81,40 +89,25 @@ def conv_transpose(
     return _as_sums(out, sums, x, w)
 
 
-def conv_attributes(op: Convolution, w: Value) -> dict[str, Any]:
-    return {
-        "kernel_shape": w.shape[2:],
-        "strides": op.strides,
-        "dilations": op.dilations,
-        "pads": begins_and_ends(op.pads),
-        "group": op.groups,
-    }
-
-
 def _scatter_weights(out: Emitter, op: ConvTranspose, w: Value) -> Tensor:
     """From [C_OUT, C_IN / groups, ...] to ONNX's [C_IN, C_OUT / groups, ...]."""
     filters, depth = w.shape[0] // op.groups, w.shape[1]
     grouped, shape = (op.groups, filters, depth, -1), (op.groups * depth, filters, *w.shape[2:])
     if w.constant is not None:
-        centred = w.array.astype(FLOAT32) - op.weight_zero
-        return out.tensor(centred.reshape(grouped).swapaxes(1, 2).reshape(shape))
-    weights = out.reshape(_centred(out, w, op.weight_zero, FLOAT32), grouped)
-    return out.reshape(out.op("Transpose", weights, perm=(0, 2, 1, 3)), shape)
-
-
-def _are_bytes(x: Value, w: Value) -> bool:
-    """Runtimes lack signed inputs with unsigned weights."""
-    return (x.dtype.name, w.dtype.name) in {("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8")}
+        weights = out.tensor(w.array.reshape(grouped).swapaxes(1, 2).reshape(shape))
+    else:
+        swapped = out.op("Transpose", out.reshape(w, grouped), perm=(0, 2, 1, 3))
+        weights = out.reshape(swapped, shape)
+    return _centred(out, weights, op.weight_zero, FLOAT32)
 
 
 def _zero_points(op: Convolution | MatMul, x: Value, w: Value) -> list[Any]:
     return [np.array(op.input_zero, x.dtype), np.array(op.weight_zero, w.dtype)]
 
 
-def _centred(out: Emitter, x: Value, zero: int, dtype: DType) -> Tensor:
-    if zero and x.constant is not None:
-        return out.tensor(x.array.astype(dtype) - zero)
-    wide = out.cast(x, dtype)
+def _centred(out: Emitter, x: Value | Tensor, zero: int, dtype: DType) -> Tensor:
+    """Weights are widened by a node, so that they stay narrow in the file."""
+    wide = out.cast(out.tensor(x), dtype)
     return out.op("Sub", wide, np.array(zero, dtype)) if zero else wide
 
 

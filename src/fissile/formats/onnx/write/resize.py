@@ -118,10 +118,9 @@ def _standard(axis: Sampling, extent: int) -> _Standard | None:
 def _candidates(axis: Sampling, extent: int) -> Iterator[Sampling]:
     """Samplings of a whole axis of size `extent` that ONNX has, and that runtimes agree on."""
     cubic = axis.interpolation is Interpolation.CUBIC
-    plain = replace(axis, source=extent, part=None, antialias=False)
-    plain = replace(plain, exclude_outside=axis.exclude_outside and cubic)
+    how, where, excludes = axis.interpolation, axis.coordinates, axis.exclude_outside and cubic
+    plain = Sampling(extent, axis.target, axis.scale, how, where, axis.cubic, excludes)
     if axis.coordinates is Coordinates.PIXEL_CENTRE:
-        how = axis.interpolation
         how = Interpolation.ROUND_UP if how is Interpolation.FLOOR else how
         plain = replace(plain, coordinates=Coordinates.HALF_PIXEL, interpolation=how)
     target = axis.target if extent == axis.source else round(extent * axis.scale)

@@ -1,0 +1,36 @@
+import numpy as np
+
+from fissile.ir.constant import SMALL_BYTES, Constant
+from fissile.ir.types import TensorType
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import argument
+
+LARGE = TensorType((SMALL_BYTES,))
+
+
+def plus(n):
+    return Map(argument(0, "float32") + n)
+
+
+def test_small_constants_are_known_by_their_bytes_shape_and_type():
+    zeros = np.zeros(4, "float32")
+    assert Constant.of(zeros).key == Constant.of(zeros.copy()).key
+    others = (zeros.reshape(2, 2), zeros.view("int32"), -zeros)
+    assert all(Constant.of(zeros).key != Constant.of(other).key for other in others)
+
+
+def test_large_derived_constants_are_lazy_and_known_by_how_they_are_made():
+    calls = []
+    source = Constant("weights", lambda: calls.append(1) or np.zeros(LARGE.shape, "float32"))
+    first, second, other = (Constant.derive(plus(n), [source], LARGE) for n in (1, 1, 2))
+    assert first.key == second.key != other.key
+    assert not calls
+    assert (first.array[0], other.array[0]) == (1, 2)
+    assert calls == [1]
+
+
+def test_a_long_chain_is_evaluated_without_deep_recursion():
+    constant = Constant.of(np.zeros(LARGE.shape, "float32"))
+    for _ in range(2000):
+        constant = Constant.derive(plus(1), [constant], LARGE)
+    assert constant.array[0] == 2000
