@@ -59,6 +59,7 @@ class FileBuilder:
         code.builtinCode = getattr(schema.BuiltinOperator, kind, schema.BuiltinOperator.CUSTOM)
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
         code.customCode = kind if code.builtinCode == schema.BuiltinOperator.CUSTOM else None
+        code.version = 2 if kind == "BROADCAST_TO" else 1
         operator = schema.OperatorT()
         operator.opcodeIndex, operator.intermediates = len(self.model.operatorCodes), intermediates
         operator.inputs, operator.outputs = list(inputs), np.atleast_1d(outputs).tolist()

@@ -1,4 +1,4 @@
-"""TFLite's arithmetic on two quantised tensors, each as one `Map` of exactly those two."""
+"""Arithmetic on two quantised tensors, each as one `Map` of exactly those two."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from fissile.errors import Error, UnsupportedError
 from fissile.ir.graph import Node, Value
 from fissile.ir.op import require
-from fissile.ir.types import INT16, INT32, Array
+from fissile.ir.types import FLOAT32, INT16, INT32, Array
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, select
@@ -31,10 +31,16 @@ class Arithmetic(Enum):
     """The SHIFTED kinds are for int16 with scales that are powers of two (`pot_scale_int16`)."""
 
 
-def arithmetic(b: Builder, kind: Arithmetic, x: Value, y: Value, grid: Grid) -> Value:
-    """`x` and `y` broadcast. A constant stays an input even if it is a scalar, with its scale."""
+def arithmetic(
+    b: Builder, kind: Arithmetic, x: Value, y: Value, grid: Grid, *, in_floats: bool = False
+) -> Value:
+    """`x` and `y` broadcast. A constant stays an input even if it is a scalar, with its scale.
+
+    `in_floats` gives ONNX's rounding, for ADD, SUB and MUL: in float32, with halves to even.
+    """
     require(x.dtype == y.dtype, f"it cannot combine {x.dtype} with {y.dtype}")
-    body = grid.store(_steps(kind, Grid.of(x.type), Grid.of(y.type), grid))
+    steps = _float_steps if in_floats else _steps
+    body = grid.store(steps(kind, Grid.of(x.type), Grid.of(y.type), grid))
     rank = max(x.rank, y.rank)
     return b.apply(Map(body, grid.quantization), b.with_rank(x, rank), b.with_rank(y, rank))
 
@@ -45,19 +51,29 @@ def match_arithmetic(node: Node) -> tuple[Arithmetic, Grid] | None:
     if stored is None or len(node.inputs) != 2:
         return None
     steps, grid = stored
+    spelling = _float_steps if steps.dtype == FLOAT32 else _steps
     for kind in Arithmetic:
         try:
-            if steps == _steps(kind, Grid.of(node.types[0]), Grid.of(node.types[1]), grid):
+            if steps == spelling(kind, Grid.of(node.types[0]), Grid.of(node.types[1]), grid):
                 return kind, grid
         except Error:
             continue  # these scales cannot have come from this kind
     return None
 
 
+def _float_steps(kind: Arithmetic, first: Grid, second: Grid, result: Grid) -> Expr:
+    x, y = first.centre(argument(0, first.dtype)), second.centre(argument(1, second.dtype))
+    x, y = x.cast(FLOAT32), y.cast(FLOAT32)
+    if kind is Arithmetic.MUL:
+        return call(Fn.ROUND, x * y * (first.scale * second.scale / result.scale))
+    require(kind in (Arithmetic.ADD, Arithmetic.SUB), f"{kind.name} has no spelling in floats")
+    terms = x * (first.scale / result.scale), y * (second.scale / result.scale)
+    return call(Fn.ROUND, call(Fn[kind.name], *terms))
+
+
 def _steps(kind: Arithmetic, first: Grid, second: Grid, result: Grid) -> Expr:
     x, y = first.centre(argument(0, first.dtype)), second.centre(argument(1, second.dtype))
-    # Where TFLite works a factor out in float32, so must this.
-    x_scale, y_scale, scale = (np.float32(grid.scale) for grid in (first, second, result))
+    x_scale, y_scale, scale = first.scale, second.scale, result.scale
     common = 2 * max(first.scale, second.scale)
 
     def aligned(bits: int) -> tuple[Expr, Expr]:
@@ -86,7 +102,7 @@ def _steps(kind: Arithmetic, first: Grid, second: Grid, result: Grid) -> Expr:
             below = scaled(x * y, x_scale * y_scale / scale)
             return select(x < 0, below, scaled(x, x_scale / scale))
         case Arithmetic.DIV:
-            return _quotient(first, second, float(x_scale / (y_scale * scale)))
+            return _quotient(first, second, x_scale / (y_scale * scale))
 
 
 def _quotient(first: Grid, second: Grid, factor: float) -> Expr:

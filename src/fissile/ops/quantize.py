@@ -165,12 +165,12 @@ def match_quantize(node: Node) -> Fn | None:
     return None
 
 
-def dequantize(b: Builder, x: Value, scales: Quantization) -> Value:
-    """Integers as float32."""
+def dequantize(b: Builder, x: Value, scales: Quantization, *, fold: bool = True) -> Value:
+    """Integers as float32. Without `fold`, even constant ones get a node."""
     operands = Operands(b, x, scales.axis)
     steps = argument(0, x.dtype).cast(INT32) - operands.numbers(scales.zero_point, INT32)
     real = steps.cast(FLOAT32) * operands.numbers(scales.scale, FLOAT32)
-    return b.apply(Map(real), *operands.values)
+    return (b.apply if fold else b.unfolded)(Map(real), *operands.values)
 
 
 def match_dequantize(node: Node) -> Quantization | None:
@@ -314,22 +314,26 @@ def match_requantize(node: Node) -> Requantization | None:
     return None
 
 
-def wide_sum(b: Builder, x: Value, axes: Sequence[int], keep_dims: bool) -> Value:
-    """The int32 sum of narrow integers, zero points included."""
-    return b.reduce("sum", b.cast(x, INT32), axes, keep_dims=keep_dims)
-
-
 def quantized_sum(
-    b: Builder, x: Value, axes: Sequence[int], grid: Grid, *, keep_dims: bool, mean: bool
+    b: Builder,
+    x: Value,
+    axes: Sequence[int],
+    grid: Grid,
+    *,
+    keep_dims: bool,
+    mean: bool,
+    in_floats: bool = False,
 ) -> Value:
-    """TFLite's SUM or MEAN: a cast to int32, a `Reduce`, and a `Map` that rescales."""
-    source, sums = Grid.of(x.type), wide_sum(b, x, axes, keep_dims)
+    """A cast to int32, a `Reduce`, and a `Map` that rescales as TFLite or, `in_floats`, as ONNX."""
+    source, sums = Grid.of(x.type), b.reduce("sum", b.cast(x, INT32), axes, keep_dims=keep_dims)
     count = x.type.size // max(sums.type.size, 1)
-    multiplier, shift = map(int, fixed_point(source.scale / grid.scale))
-    if mean and count:
-        extra = min(count.bit_length() - 1, 32, 31 + shift)
-        multiplier, shift = (multiplier << extra) // count, shift - extra
-    steps = call(Fn.RESCALE, argument(0, INT32) - source.zero * count, multiplier, shift)
+    total, divisor = argument(0, INT32) - source.zero * count, max(count, 1) if mean else 1
+    if in_floats:
+        steps = call(Fn.ROUND, total.cast(FLOAT32) * (source.scale / (grid.scale * divisor)))
+    else:
+        multiplier, shift = map(int, fixed_point(source.scale / grid.scale))
+        extra = min(divisor.bit_length() - 1, 32, 31 + shift)
+        steps = call(Fn.RESCALE, total, (multiplier << extra) // divisor, shift - extra)
     return b.apply(Map(grid.store(steps), grid.quantization), sums)
 
 
@@ -355,7 +359,7 @@ def match_quantized_sum(node: Node) -> QuantizedSum | None:
     for mean in (True, False):
         b = Builder()
         stand_in = b.add_input("x", x.type)
-        twin = quantized_sum(b, stand_in, axes, stored[1], keep_dims=keep_dims, mean=mean)
-        if is_twin(node, twin):
+        options = {"keep_dims": keep_dims, "mean": mean, "in_floats": stored[0].dtype == FLOAT32}
+        if is_twin(node, quantized_sum(b, stand_in, axes, stored[1], **options)):
             return QuantizedSum(x, axes, keep_dims, mean)
     return None

@@ -27,21 +27,24 @@ def table_steps(
     """For each of `every_value`, the result's steps from its zero point."""
     x = every_value(source.dtype) - source.zero
     scale, out_scale = np.float32(source.scale), np.float32(target.scale)
+    ratio = source.scale / target.scale
 
     def real(v: Array) -> Array:
         # Through float64, because NumPy's float32 functions are less exact than C's.
         wide = v.astype(FLOAT64)
         if kind == "LOGISTIC":
             return np.asarray(1 / (1 + np.exp(-wide).astype(FLOAT32)))
-        return function(argument(0, FLOAT64)).evaluate([wide]).astype(FLOAT32)
+        result = function(argument(0, FLOAT64)).evaluate([wide]).astype(FLOAT32)
+        lowest = out_scale * np.float32(target.low - target.zero)
+        return np.where(v > 0, result, lowest) if kind == "LOG" else result
 
     if kind in RELU_RANGES:
-        return rescale(x, *fixed_point(scale / out_scale))
+        return rescale(x, *fixed_point(ratio))
     if kind == "ABS":
-        return rescale(np.abs(x), *fixed_point(scale / out_scale))
+        return rescale(np.abs(x), *fixed_point(ratio))
     if kind == "LEAKY_RELU":
-        below = rescale(x, *fixed_point(scale * np.float32(parameter) / out_scale))
-        return np.where(x < 0, below, rescale(x, *fixed_point(scale / out_scale)))
+        below = rescale(x, *fixed_point(source.scale * parameter / target.scale))
+        return np.where(x < 0, below, rescale(x, *fixed_point(ratio)))
     if source.dtype == INT16:
         if kind in ("LOGISTIC", "TANH"):
             return _wide_sigmoid(x, source.scale, kind == "TANH")
@@ -110,4 +113,8 @@ def _wide_sigmoid(x: Array, scale: float, tanh: bool) -> Array:
 
 
 def _logistic_knots() -> Array:
-    return np.minimum(np.rint(65536 / (1 + np.exp(-np.arange(256) / 24))), 65535).astype(INT64)
+    """Each is raised by half of what interpolation would miss midway to the next."""
+    exact = 65536 / (1 + np.exp(-np.arange(511) / 48))
+    knots, midway = exact[::2], exact[1::2]
+    raised = knots[:-1] + (midway - (knots[:-1] + knots[1:]) / 2) / 2
+    return np.append(np.rint(raised).astype(INT64), 65535)

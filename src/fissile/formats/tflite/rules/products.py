@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
 import tflite
 
 from fissile.errors import UnsupportedError
@@ -19,7 +18,7 @@ from fissile.formats.tflite.registry import (
 )
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import INT16, INT32, UINT8, Array, Shape, TensorType
+from fissile.ir.types import INT16, INT32, UINT8, Shape, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.matmul import MatMul
@@ -163,7 +162,7 @@ def batch_matmul(
     if out.dtype == INT32:
         return sums
     grid = Grid.of(out)
-    factors = _narrow_factors(source, weight_scales(y, rank - 1), grid)
+    factors = source.scale * weight_scales(y, rank - 1) / grid.scale
     rounding = Rounding.WIDE if x.dtype == INT16 else Rounding.TWICE
     return requantize(b, sums, None, factors, rank - 1, grid, rounding)
 
@@ -189,15 +188,8 @@ def _integer_conv(
     weight_zero = _weight_zero(weights) if x.dtype == UINT8 else 0
     sums = b.apply(replace(op, input_zero=source.zero, weight_zero=weight_zero), x, weights)
     factors = source.scale * scales / grid.scale
-    if x.dtype == UINT8:
-        factors = _narrow_factors(source, scales, grid)
     wide = x.dtype == INT16 and (bias is None or bias.dtype != INT32)
     return requantize(b, sums, bias, factors, 1, grid, Rounding.WIDE if wide else Rounding.TWICE)
-
-
-def _narrow_factors(source: Grid, scales: Array, grid: Grid) -> Array:
-    """TFLite's older kernels round the product of the two scales to float32."""
-    return np.asarray((source.scale * scales).astype(np.float32), np.float64) / grid.scale
 
 
 def _weight_zero(weights: Value) -> int:

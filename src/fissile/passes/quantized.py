@@ -1,0 +1,232 @@
+"""Turns float ops between dequantising and quantising into the integer ops that they stand for.
+
+It must be the first pass: any other would fold the weights into floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.op import Op, View
+from fissile.ir.types import FLOAT32, INT32, Array, Quantization
+from fissile.ops.conv import Convolution
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import Fn, argument
+from fissile.ops.integer_arithmetic import Arithmetic, arithmetic
+from fissile.ops.matmul import MatMul
+from fissile.ops.move import Concat, DepthToSpace, Gather, Pad, SpaceToDepth
+from fissile.ops.pool import MaxPool
+from fissile.ops.quantize import (
+    Grid,
+    Rounding,
+    computed_constant,
+    dequantize,
+    match_dequantize,
+    match_quantize,
+    quantize,
+    quantized_sum,
+    requantize,
+    tagged,
+)
+from fissile.ops.reduce import Reduce, Reduction
+from fissile.ops.resize import Resize
+from fissile.ops.visitor import Rewriter, visit
+
+Recipe: TypeAlias = Callable[[Grid], Value]
+"""Computes a float tensor, rounded to a grid, from integers."""
+
+
+def fold_quantization(graph: Graph) -> Graph:
+    """Rounding stays ONNX's. Whatever has no integer form is left in floats."""
+    if not any(map(match_dequantize, graph.nodes)):
+        return graph
+    return visit(graph, _Folder().rewrite)
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """The float tensor (sums + bias) * scales, with the last two along `axis`."""
+
+    sums: Value
+    scales: Array
+    axis: int
+    names: tuple[str, ...]
+    bias: Value | None = None
+
+
+class _Folder:
+    """Notes, for float tensors of the old graph, how integers of the new one give them."""
+
+    def __init__(self) -> None:
+        self._stored: dict[Value, Value] = {}
+        """8-bit tensors whose types hold their scales."""
+        self._sums: dict[Value, _Sums] = {}
+        self._recipes: dict[Value, Recipe] = {}
+
+    def rewrite(self, b: Rewriter, node: Node) -> Value | None:
+        op, x = node.op, node.inputs[0]
+        if (scales := match_dequantize(node)) is not None:
+            if x.dtype.itemsize == 1 and all(0 < scale < np.inf for scale in scales.scale):
+                self._stored[node.output] = tagged(b, b[x], scales)
+        elif match_quantize(node) is Fn.ROUND:
+            return self._quantized(b, node)
+        elif isinstance(op, Convolution | MatMul):
+            return self._product(b, node, op)
+        elif isinstance(op, Map):
+            self._elementwise(b, node, op)
+        elif isinstance(op, Reduce) and op.kind in (Reduction.MEAN, Reduction.SUM):
+            self._total(b, node, op)
+        elif _picks(op):
+            return self._picked(b, node)
+        return None
+
+    def _plain(self, x: Value) -> Value | None:
+        """The integers of a tensor that has one scale."""
+        stored = self._stored.get(x)
+        return stored if stored is not None and _scales(stored).axis is None else None
+
+    def _quantized(self, b: Rewriter, node: Node) -> Value | None:
+        x, y = node.inputs[0], node.output
+        stored = self._stored.get(x)
+        if stored is not None and (stored.dtype, _scales(stored)) == (y.dtype, _scales(y)):
+            return stored
+        if x not in self._recipes or _scales(y).axis is not None or y.dtype.itemsize > 1:
+            return None
+        result = self._recipes[x](Grid.of(y.type))
+        b.rename(result, y.name)
+        return result
+
+    def _offer(self, b: Rewriter, node: Node, recipe: Recipe, *earlier: str) -> None:
+        def named(grid: Grid) -> Value:
+            with b.named(*earlier, *node.names, device=node.device):
+                return recipe(grid)
+
+        self._recipes[node.output] = named
+
+    def _offer_sums(self, b: Rewriter, node: Node, found: _Sums) -> None:
+        def recipe(grid: Grid) -> Value:
+            factors = found.scales / np.float32(grid.scale)
+            return requantize(
+                b, found.sums, found.bias, factors, found.axis, grid, Rounding.FLOAT32
+            )
+
+        self._sums[node.output] = found
+        self._offer(b, node, recipe, *found.names)
+
+    def _product(self, b: Rewriter, node: Node, op: Convolution | MatMul) -> Value | None:
+        x, w = self._plain(node.inputs[0]), self._stored.get(node.inputs[1])
+        if x is None or w is None:
+            return None
+        source, weights = Grid.of(x.type), _scales(w)
+        filters, axis = (w.rank - 1,) * 2 if isinstance(op, MatMul) else (0, 1)
+        if weights.axis not in (None, filters) or len(set(weights.zero_point)) > 1:
+            return None
+        sums = b.apply(replace(op, input_zero=source.zero, weight_zero=weights.zero_point[0]), x, w)
+        scales = np.array(weights.scale, FLOAT32) * np.float32(source.scale)
+        self._offer_sums(b, node, _Sums(sums, scales, axis, node.names))
+        along = None if weights.axis is None else axis
+        return dequantize(b, sums, Quantization(tuple(scales.tolist()), (0,) * len(scales), along))
+
+    def _elementwise(self, b: Rewriter, node: Node, op: Map) -> None:
+        x, stored = node.inputs[0], [self._plain(v) for v in node.inputs]
+        if (bounds := _clip_bounds(op)) is not None and x in self._recipes:
+            self._recipes[node.output] = lambda grid: self._recipes[x](_within(grid, *bounds))
+        elif op == Map.binary(Fn.ADD, FLOAT32) and any(v in self._sums for v in node.inputs):
+            product, bias = node.inputs if x in self._sums else node.inputs[::-1]
+            found = self._sums[product]
+            if found.bias is None and (steps := _bias_steps(b[bias], found)) is not None:
+                self._offer_sums(b, node, replace(found, bias=computed_constant(b, steps)))
+        elif len(stored) == 2 and (first := stored[0]) and (second := stored[1]):
+            for kind in (Arithmetic.ADD, Arithmetic.SUB, Arithmetic.MUL):
+                if op == Map.binary(Fn[kind.name], FLOAT32):
+                    self._offer(
+                        b, node, partial(arithmetic, b, kind, first, second, in_floats=True)
+                    )
+
+    def _total(self, b: Rewriter, node: Node, op: Reduce) -> None:
+        x = self._plain(node.inputs[0])
+        if x is not None and 0 < op.count(x.type) < 2**23:
+            options = {"keep_dims": op.keep_dims, "mean": op.kind is Reduction.MEAN}
+            self._offer(b, node, partial(quantized_sum, b, x, op.axes, in_floats=True, **options))
+
+    def _picked(self, b: Rewriter, node: Node) -> Value | None:
+        """An op that only picks elements can do so before dequantising, or after quantising."""
+        data = node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
+        rest = [b[x] for x in node.inputs[len(data) :]]
+
+        def pick(inputs: list[Value]) -> Value:
+            op = node.op
+            if isinstance(op, Pad):
+                op = replace(op, fill=_scales(inputs[0]).zero_point[0])
+            return b.apply(op, *inputs, *rest)
+
+        def rounded(x: Value, grid: Grid) -> Value:
+            if x in self._recipes:
+                return self._recipes[x](grid)
+            y = self._plain(x)
+            if y is None or (y.dtype, _scales(y)) != (grid.dtype, grid.quantization):
+                y = quantize(b, b[x], grid.quantization, grid.dtype, Fn.ROUND)
+            if grid == Grid.of(y.type):
+                return y
+            return b.map(lambda v: v.clip(grid.low, grid.high), y, quantization=grid.quantization)
+
+        stored = [self._stored[x] for x in data if x in self._stored]
+        if len(stored) == len(data) and len({(x.dtype, _scales(x)) for x in stored}) == 1:
+            y = pick(stored)
+            if y.type.quantization is not None:
+                self._stored[node.output] = y
+                return dequantize(b, y, y.type.quantization)
+        elif not isinstance(node.op, Pad) and (stored or any(x in self._recipes for x in data)):
+            self._offer(b, node, lambda grid: pick([rounded(x, grid) for x in data]))
+        return None
+
+
+def _scales(x: Value) -> Quantization:
+    assert x.type.quantization is not None
+    return x.type.quantization
+
+
+def _picks(op: Op) -> bool:
+    """Whether each element of the result is one of the input's, or a zero."""
+    match op:
+        case Pad():
+            return op.fill == 0
+        case Resize():
+            return not any(axis.interpolation.blends for axis in op.axes if axis)
+        case Reduce():
+            return op.kind in (Reduction.MIN, Reduction.MAX)
+    return isinstance(op, View | Concat | Gather | MaxPool | DepthToSpace | SpaceToDepth)
+
+
+def _clip_bounds(op: Map) -> tuple[float, float] | None:
+    """The bounds of a `Map` that is min(max(x, low), high), or either half of that."""
+    part, bounds = op.body, {Fn.MIN: np.inf, Fn.MAX: -np.inf}
+    for fn in bounds:
+        if part.fn is fn and part.operands[1].fn is Fn.LITERAL:
+            part, bounds[fn] = part.operands[0], part.operands[1].value
+    low, high = bounds[Fn.MAX], bounds[Fn.MIN]
+    return (low, high) if part == argument(0, FLOAT32) and low <= high else None
+
+
+def _within(grid: Grid, low: float, high: float) -> Grid:
+    with np.errstate(over="ignore"):
+        steps = np.rint(np.array([low, high], FLOAT32) / np.float32(grid.scale))
+    first, last = np.clip(steps + grid.zero, grid.low, grid.high)
+    return replace(grid, low=int(first), high=int(last))
+
+
+def _bias_steps(bias: Value, found: _Sums) -> Array | None:
+    """A constant as one int32 for each channel, if it is a whole number of the sums' steps."""
+    count = found.sums.shape[found.axis]
+    if bias.constant is None or not bias.type.size == bias.shape[found.axis] == count:
+        return None
+    with np.errstate(all="ignore"):
+        steps = bias.array.ravel().astype(np.float64) / found.scales
+        whole = np.allclose(steps, np.rint(steps), rtol=1e-6, atol=1e-3)
+    return np.rint(steps).astype(INT32) if whole and np.abs(steps).max() < 2**30 else None

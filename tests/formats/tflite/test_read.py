@@ -1,0 +1,170 @@
+"""Whole TFLite files: real ones, odd ones and broken ones."""
+
+import numpy as np
+import pytest
+
+from fissile.errors import Error, ModelError, UnsupportedError
+from fissile.formats.load import resolve_shapes
+from fissile.formats.tflite.read import TFLiteSource
+from fissile.ops.conv import Conv
+from tests.support.answers import assert_same, assert_same_outputs
+from tests.support.files import SHARED, case_names, load_case, model_path
+from tests.support.tflite_files import (
+    FileBuilder,
+    random_feeds,
+    run_interpreted,
+    run_litert,
+    schema,
+    traced,
+    with_bias_axes_corrected,
+)
+
+MODELS = sorted(path.name for path in SHARED.glob("models/*.tflite")) or ["absent.tflite"]
+
+
+def agrees(data, *runs):
+    runs = runs or [random_feeds(data)]
+    expected = run_litert(with_bias_axes_corrected(data), *runs)
+    for ours, theirs in zip(run_interpreted(data, *runs), expected, strict=True):
+        assert_same_outputs(ours, theirs)
+
+
+def small_network(batch=1):
+    f, rng = FileBuilder(), np.random.default_rng(0)
+    x = f.input((1, 5, 5, 2), "int8", (0.1, 3), shapeSignature=[batch, 5, 5, 2], name="image")
+    w = f.constant(rng.integers(-99, 99, (3, 3, 3, 2), np.int8), ([0.01, 0.02, 0.03], 0, 0))
+    bias = f.constant([5, -9, 70], ([0.001, 0.002, 0.003], 0))
+    y = f.tensor((), "int8", (2.0, -4), name="features")
+    f.op("CONV_2D", [x, w, bias], y, "Conv2D", strideH=1, strideW=2)
+    mean = f.op("MEAN", [y, f.constant([1, 2])], f.tensor((), "int8", (0.5, 0)), "Reducer")
+    scores = f.tensor((1, 3), "int8", (1 / 256, -128), name="scores", shapeSignature=[batch, 3])
+    return f.finish(f.op("SOFTMAX", [mean], scores, "Softmax", beta=1.0))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_models_agree_with_litert(name):
+    data = model_path(name).read_bytes()
+    agrees(data, *(random_feeds(data, seed) for seed in range(2 if "lstm" in name else 1)))
+
+
+@pytest.mark.parametrize("name", case_names(".tflite"))
+def test_cases(name):
+    path, feeds, expected = load_case(name)
+    assert_same_outputs(run_interpreted(path.read_bytes(), feeds)[0], expected)
+
+
+def test_names_and_scales_are_kept():
+    data = small_network()
+    graph = traced(data, random_feeds(data))
+    features = next(node.output for node in graph.nodes if node.output.name == "features")
+    assert (features.shape, features.type.quantization.zero_point) == ((1, 5, 3, 3), (-4,))
+    (conv,) = (node for node in graph.nodes if isinstance(node.op, Conv))
+    assert (conv.names, conv.inputs[1].dtype) == (("features",), np.int8)
+    assert conv.inputs[1].type.quantization.axis == 0
+
+
+def test_a_symbolic_batch_follows_the_input():
+    data = small_network(batch=-1)
+    assert isinstance(TFLiteSource(data).inputs["image"].shape[0], str)
+    agrees(data, {"image": np.random.default_rng(0).integers(-99, 99, (4, 5, 5, 2), np.int8)})
+
+
+def test_traces_at_all_sizes_share_their_constants():
+    source = TFLiteSource(model_path("mlperf_vww_int8.tflite").read_bytes())
+    graphs = (source.trace({"input_1_int8": (batch, 96, 96, 3)}) for batch in (1, 2))
+    keys = [{x.constant.key for n in g.nodes for x in n.inputs if x.constant} for g in graphs]
+    assert keys[0] == keys[1]
+
+
+@pytest.mark.parametrize("crop", [0, 1, 3])
+def test_space_to_batch_round_a_convolution_is_a_dilation(crop):
+    f, rng = FileBuilder(), np.random.default_rng(0)
+    x, block = f.input((2, 7, 8, 3)), f.constant([2, 3])
+    spread = f.op("SPACE_TO_BATCH_ND", [x, block, f.constant([[2, 3], [3, 4]])], f.tensor((), "f"))
+    w, bias = (f.constant(rng.standard_normal(s, np.float32)) for s in [(4, 3, 3, 3), (4,)])
+    y = f.op(
+        "CONV_2D", [spread, w, bias], f.tensor((), "f"), "Conv2D", padding=1, strideH=1, strideW=1
+    )
+    crops = f.constant([[crop, 1], [0, 1]])
+    data = f.finish(f.op("BATCH_TO_SPACE_ND", [y, block, crops], f.tensor((), "f")))
+    agrees(data)
+    (conv,) = (n.op for n in traced(data, random_feeds(data)).nodes if isinstance(n.op, Conv))
+    assert conv.dilations == ((2, 3) if crop <= 2 else (1, 1))
+
+
+def sparse_constant(f, dense, width):
+    """Rows of blocks of 1 x `width`, as the converter writes them."""
+    blocks = dense.reshape(len(dense), -1, width)
+    present = blocks.any(axis=2)
+    levels = [schema.DimensionMetadataT() for _ in range(3)]
+    levels[0].denseSize, levels[2].denseSize = len(dense), width
+    listed = levels[1]
+    listed.format = schema.DimensionType.SPARSE_CSR
+    listed.arraySegmentsType, listed.arraySegments = 1, schema.Int32VectorT()
+    listed.arraySegments.values = [0, *np.cumsum(present.sum(axis=1)).tolist()]
+    listed.arrayIndicesType, listed.arrayIndices = 3, schema.Uint8VectorT()
+    listed.arrayIndices.values = np.nonzero(present)[1].tolist()
+    sparsity = schema.SparsityParametersT()
+    sparsity.traversalOrder, sparsity.blockMap, sparsity.dimMetadata = [0, 1, 2], [1], levels
+    return f.constant(blocks[present], shape=dense.shape, sparsity=sparsity)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("width", [None, 1, 4])
+def test_sparse_and_float16_weights(dtype, width):
+    f, rng = FileBuilder(), np.random.default_rng(0)
+    dense = (rng.standard_normal((6, 16)) * (rng.random((6, 16)) < 0.2)).astype(dtype)
+    w = f.constant(dense)
+    if width:
+        w = f.op("DENSIFY", [sparse_constant(f, dense, width)], f.tensor(dense.shape, dtype))
+    if dtype == "float16":
+        w = f.op("DEQUANTIZE", [w], f.tensor(dense.shape, "float32"))
+    inputs = [f.input((3, 16), name="x"), w, -1]
+    data = f.finish(f.op("FULLY_CONNECTED", inputs, f.tensor((), "f", name="y"), "FullyConnected"))
+    feeds = random_feeds(data)
+    assert_same(run_interpreted(data, feeds)[0]["y"], feeds["x"] @ dense.astype(np.float32).T)
+    agrees(data)
+
+
+def test_int4_weights():
+    f, rng = FileBuilder(), np.random.default_rng(0)
+    packed = rng.integers(0, 256, 24, np.uint8)
+    w = f.constant(packed, (0.1, 0), shape=(6, 8), type=schema.TensorType.INT4)
+    inputs, y = [f.input((3, 8), "int8", (0.1, 2)), w, -1], f.tensor((), "int8", (0.3, 0))
+    agrees(f.finish(f.op("FULLY_CONNECTED", inputs, y, "FullyConnected")))
+
+
+def test_all_missing_ops_are_named_at_once():
+    f = FileBuilder()
+    y = f.op("Detect", [f.input((3,))], f.tensor((), "float32"))
+    with pytest.raises(UnsupportedError, match=r"Detect \(custom\), UNIQUE"):
+        TFLiteSource(f.finish(f.op("UNIQUE", [y], f.tensor((), "float32"))))
+
+
+def test_an_error_names_its_node():
+    f = FileBuilder()
+    y = f.op("ADD", [f.input((3,)), f.input((4,))], f.tensor((), "f", name="total"), "Add")
+    with pytest.raises(ModelError, match=r"node 'total' \(ADD\): the shapes do not broadcast"):
+        TFLiteSource(f.finish(y))
+
+
+def test_a_truncated_file_is_a_model_error():
+    data = small_network()
+    for length in range(0, len(data) - 8, 5):
+        with pytest.raises(ModelError):
+            TFLiteSource(data[:length])
+
+
+def test_a_corrupt_file_is_refused_or_read():
+    data, rng, refused = small_network(), np.random.default_rng(0), 0
+    for _ in range(600):
+        damaged = np.frombuffer(data, np.uint8).copy()
+        damaged[rng.integers(8, len(data))] = rng.choice([0, 1, 255, rng.integers(256)])
+        try:
+            source = TFLiteSource(damaged.tobytes())
+            graph = source.trace(resolve_shapes(source, None))
+        except Error:
+            refused += 1
+        else:
+            assert graph.outputs
+    assert 0 < refused < 600
