@@ -40,6 +40,10 @@ class Machine:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_arm64(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def has_masks(self) -> bool:
         """Whether part of a vector loads and stores as cheaply as all of it."""
         return self.has("avx512bw")

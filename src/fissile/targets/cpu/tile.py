@@ -135,6 +135,10 @@ class Sums:
     def __getitem__(self, pixel: int) -> list[Val]:
         return [total.value for total in self._sums[pixel]]
 
+    def __setitem__(self, pixel: int, values: Sequence[Val]) -> None:
+        for total, value in zip(self._sums[pixel], values, strict=True):
+            total.value = value
+
     def step(self, pixels: Sequence[Pointer], row: Pointer) -> None:
         """Adds each pixel's element times one row of the panel."""
         self.window_step([(pixel, [(i, 0)]) for i, pixel in enumerate(pixels)], [row])

@@ -1,0 +1,193 @@
+"""Passes over the elements that make one result: what reductions, softmax and norms share.
+
+Vectors run along the folded axes if those are dense and long enough. If not, they run across
+results, and each lane folds by itself.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from fissile.ir.types import FLOAT32, FLOAT64, INT32
+from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable, minimum, select
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.nest import Axis, Part, finish, known, merged, moved, ordered, strips, walk
+
+UNROLL = 4
+_BLOCK = 256
+"""A float32 accumulator takes no more additions than this before it joins a wider one."""
+_NEAR = 4
+"""Up to this stride, a strided vector costs a few shuffles."""
+
+
+@dataclass(frozen=True)
+class Spot:
+    """One vector of elements. The last operand is the input."""
+
+    pointers: Sequence[Pointer]
+    strides: Sequence[Int]
+    lanes: int
+    filled: Int
+    group: int
+    """Which of the vectors that a fold gives belongs to these elements."""
+    index: Int
+    """The first lane's position along the innermost folded axis."""
+
+    def load(self, operand: int = -1) -> Val:
+        return self.pointers[operand].load(self.lanes, self.filled, self.strides[operand])
+
+    def store(self, value: Val) -> None:
+        self.pointers[0].store(value, self.filled, self.strides[0])
+
+    def finish(self, epilogue: Epilogue, value: Val) -> None:
+        finish(epilogue, value, self.pointers, self.strides, self.filled)
+
+
+@dataclass(frozen=True)
+class Fibres:
+    """The elements of one result, or of a few vectors of results."""
+
+    pointers: Sequence[Pointer]
+    folded: Sequence[Axis]
+    lanes: int
+    across: Axis | None = None
+    parts: Sequence[Part] = ()
+
+    @property
+    def code(self) -> Code:
+        return self.pointers[0].code
+
+    def results(self) -> Iterator[Spot]:
+        """Where each of the vectors that a fold gives would be stored."""
+        if self.across is None:
+            yield Spot(self.pointers, (0,) * len(self.pointers), 1, 1, 0, 0)
+        else:
+            yield from self._across(self.pointers, self.across, 0)
+
+    def _across(self, pointers: Sequence[Pointer], axis: Axis, index: Int) -> Iterator[Spot]:
+        for group, (first, filled) in enumerate(self.parts):
+            yield Spot(moved(pointers, axis, first), axis.strides, self.lanes, filled, group, index)
+
+    def _steps(self, line: Sequence[Pointer], size: Int, unroll: int) -> Iterator[list[Spot]]:
+        inner = self.folded[0]
+        if self.across is None:
+            for parts in strips(self.code, size, self.lanes, unroll):
+                yield [
+                    Spot(moved(line, inner, first), inner.strides, self.lanes, filled, 0, first)
+                    for first, filled in parts
+                ]
+        else:
+            for i in self.code.loop(size):
+                yield list(self._across(moved(line, inner, i), self.across, i))
+
+    def spots(self) -> Iterator[Spot]:
+        """Loops over all the elements."""
+        for line in walk(self.folded[1:], self.pointers):
+            for spots in self._steps(line, self.folded[0].size, 1):
+                yield from spots
+
+    def positions(self, spot: Spot) -> Val:
+        """Each lane's int32 position along the folded axis."""
+        first = self.code.index(spot.index).to(INT32).splat(self.lanes)
+        return first + self.code.iota(self.lanes, INT32) if self.across is None else first
+
+    def fold(
+        self,
+        identity: Val,
+        term: Callable[[Spot], Val],
+        join: Callable[[Val, Val], Val],
+        unroll: int = UNROLL,
+    ) -> list[Val]:
+        """A vector for each of `results`. Where there is one result, every lane has it."""
+        totals = self._accumulators(identity, unroll)
+        for line in walk(self.folded[1:], self.pointers):
+            self._accumulate(totals, line, self.folded[0].size, identity, term, join)
+        return self._joined([total.value for total in totals], join)
+
+    def total(self, zero: Val, term: Callable[[Spot], Val], unroll: int = UNROLL) -> list[Val]:
+        """As `fold`, for sums. A long one goes by blocks, so that its error does not grow."""
+        code, inner = self.code, self.folded[0]
+        block = _BLOCK * (self.lanes * unroll if self.across is None else 1)
+        sizes = [axis.size if isinstance(axis.size, int) else block + 1 for axis in self.folded]
+        is_short = sizes[0] <= block and prod(sizes[1:]) * -(-sizes[0] * _BLOCK // block) <= _BLOCK
+        if zero.dtype != FLOAT32 or is_short:
+            return self.fold(zero, term, operator.add, unroll)
+        wide = FLOAT64 if code.machine.pointer_bits == 64 else FLOAT32
+        totals = self._accumulators(code.constant(0, wide), 1)
+        for line in walk(self.folded[1:], self.pointers):
+            for first in code.loop(0, inner.size, block):
+                sums, size = self._accumulators(zero, unroll), minimum(inner.size - first, block)
+                self._accumulate(sums, moved(line, inner, first), size, zero, term, operator.add)
+                values = [part.value for part in sums]
+                if self.across is None:
+                    values = [sum(values[1:], values[0])]
+                for total, value in zip(totals, values, strict=True):
+                    total.value = total.value + value.to(wide)
+        return self._joined([total.value.to(FLOAT32) for total in totals], operator.add)
+
+    def _accumulators(self, identity: Val, unroll: int) -> list[Variable[Val]]:
+        count = unroll if self.across is None else len(self.parts)
+        start = self.code.constant(0, identity.dtype, self.lanes).like(identity)
+        return [Variable(start) for _ in range(count)]
+
+    def _accumulate(
+        self,
+        totals: Sequence[Variable[Val]],
+        line: Sequence[Pointer],
+        size: Int,
+        identity: Val,
+        term: Callable[[Spot], Val],
+        join: Callable[[Val, Val], Val],
+    ) -> None:
+        for spots in self._steps(line, size, len(totals)):
+            for total, spot in zip(totals, spots, strict=False):
+                value = term(spot)
+                if self.across is None and not known(spot.filled, self.lanes):
+                    filled = self.code.index(spot.filled).to(INT32)
+                    value = select(self.code.iota(self.lanes, INT32) < filled, value, identity)
+                total.value = join(total.value, value)
+
+    def _joined(self, values: list[Val], join: Callable[[Val, Val], Val]) -> list[Val]:
+        if self.across is not None:
+            return values
+        total = values[0]
+        for value in values[1:]:
+            total = join(total, value)
+        while total.lanes > 1:
+            half = total.lanes // 2
+            total = join(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
+        return [total.splat(self.lanes)]
+
+
+def fibres(
+    kept: Sequence[Axis],
+    folded: Sequence[Axis],
+    pointers: Sequence[Pointer],
+    lanes: int,
+    unroll: int = UNROLL,
+) -> Iterator[Fibres]:
+    """Loops over the results. Axes are in logical order, and the last operand is the input."""
+    count = len(pointers)
+    outer, inner = merged(ordered(kept, -1), count), merged(ordered(folded, -1), count)
+    if _cost(inner[0], lanes) + _joining(inner, lanes) < _cost(outer[0], lanes):
+        yield from (Fibres(start, inner, lanes) for start in walk(outer, pointers))
+        return
+    for start in walk(outer[1:], pointers):
+        for parts in strips(start[0].code, outer[0].size, lanes, unroll):
+            yield Fibres(start, inner, lanes, outer[0], parts)
+
+
+def _cost(axis: Axis, lanes: int) -> float:
+    """About the cycles for each element, if vectors run along this axis."""
+    stride = axis.strides[-1]
+    vector = max(stride, 1) if isinstance(stride, int) and 0 <= stride <= _NEAR else lanes
+    return vector / (max(min(axis.size, lanes), 1) if isinstance(axis.size, int) else lanes)
+
+
+def _joining(folded: Sequence[Axis], lanes: int) -> float:
+    """The same, for folding a vector's lanes into one."""
+    sizes = [axis.size for axis in folded if isinstance(axis.size, int)]
+    return lanes.bit_length() / max(prod(sizes), 1) if len(sizes) == len(folded) else 0

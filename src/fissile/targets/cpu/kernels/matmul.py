@@ -1,0 +1,306 @@
+"""Float32 matrix products, on the register tile that convolutions use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from fissile.ir.types import FLOAT32, Array, Shape, dense_strides
+from fissile.ops.matmul import MatMul
+from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, ceil_div, minimum, multiply_add, select
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.nest import (
+    Axis,
+    Part,
+    axes_of,
+    corner,
+    finish,
+    known,
+    merged,
+    moved,
+    results,
+    strips,
+    times,
+    unwrapped,
+    walk,
+)
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import (
+    Lookahead,
+    Sums,
+    Tile,
+    blocks,
+    choose_tile,
+    pack_panels,
+    padded,
+    runs,
+    vectors_of,
+)
+from fissile.targets.cpu.transpose import load_block, row_blocks
+from fissile.targets.offer import Axes, Offer
+from fissile.targets.registry import kernel
+
+LEFT, RIGHT, BIAS = -3, -2, -1
+"""Operands of the loop nest, after those of `results`."""
+_LONGEST = 12
+"""Rows in a tile. Each may need an address register."""
+_AHEAD = 1024
+"""Elements by which a lone tile fetches ahead of itself."""
+
+
+@kernel(CPU, MatMul)
+def matmul(context: Context[MatMul]) -> Iterator[Offer]:
+    (a, b), result, machine = context.types, context.result, context.machine
+    if a.dtype != FLOAT32 or context.op != MatMul():
+        return
+    depth, columns = b.shape[-2:]
+    is_constant = context.is_constant(1) and b.size > 0
+    rows = result.size // columns if prod(b.shape[:-2]) == 1 else result.shape[-2]
+    if context.fixed:
+        tile = choose_tile(machine, columns, rows, _LONGEST)
+    else:
+        tile = choose_tile(machine, columns if is_constant else 4 * machine.lanes, None, _LONGEST)
+    vectors = -(-columns // tile.lanes)
+    each = depth * tile.step_cycles(rows, columns) + rows * vectors * context.store_cycles
+    cycles = 20 + each * result.size / (rows * columns)
+    batch = max(range(result.rank - 2), key=result.shape.__getitem__, default=None)
+    if not context.fixed and batch is not None:
+        batch = result.rank - 3
+    axes = Axes(batch, result.rank - 2, None, result.rank - 1)
+    granule = (*(int(axis == batch) for axis in range(result.rank - 2)), tile.pixels, tile.channels)
+    if not is_constant:
+        repacks = [axis for axis in b.order if axis >= b.rank - 2][-1] != b.rank - 1 and columns > 1
+        yield Offer(
+            f"matmul {tile}",
+            Computed(tile, context.epilogue, repacks),
+            cycles + repacks * 5 * b.size / tile.lanes,
+            granule,
+            axes,
+            scratch=padded(4 * depth * tile.channels, 64) if repacks else 0,
+            in_place=context.epilogue_operands,
+        )
+        return
+    # A panel and the next must stay in L2 beside the rows. Partial sums wait in the output.
+    slab = depth
+    if result.dtype == FLOAT32 and machine.l2 and (rows > tile.pixels or not context.fixed):
+        slab = -(-depth // -(-4 * depth * tile.channels // (machine.l2 // 5)))
+
+    def pack(weights: Array) -> Array:
+        slabs = [pack_panels(weights[..., k : k + slab, :], tile) for k in range(0, depth, slab)]
+        return slabs[0] if len(slabs) == 1 else np.concatenate(slabs, axis=-1)
+
+    nbytes = 4 * b.size // columns * padded(columns, tile.lanes)
+    form = ("matmul", b.shape, tile.vectors, tile.lanes, slab)
+    yield Offer(
+        f"matmul {tile}",
+        Packed(tile, context.epilogue, b.shape, slab, nbytes > machine.l2 // 4),
+        cycles,
+        granule,
+        axes,
+        weights=(context.pack(1, form, nbytes, pack),),
+        packed=frozenset({1}),
+        in_place=context.epilogue_operands if slab == depth else frozenset(),
+    )
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """One product. The pointers are at the region's first row, and at column 0."""
+
+    pointers: Sequence[Pointer]
+    rows: Axis
+    columns: Axis
+    span: Span
+    """The region's columns."""
+    left_stride: Int
+    epilogue: Epilogue
+    has_bias: bool
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """Some columns of the right operand, for `depth` steps from step `skipped`."""
+
+    first: Int
+    parts: Sequence[Part]
+    start: Pointer
+    depth: Int
+    row_stride: Int
+    stride: Int = 1
+    is_padded: bool = True
+    skipped: Int = 0
+    is_first: Bool = True
+    is_last: Bool = True
+
+
+@dataclass(frozen=True)
+class _Product(Kernel):
+    tile: Tile
+    epilogue: Epilogue
+
+    def _products(self, frame: Frame, right: View) -> Iterator[_Matrices]:
+        """Loops over the batch. Axes along which `right` does not change join the rows."""
+        rank = len(frame.region)
+        leading = list(range(rank - 2))
+        for part in unwrapped(frame):
+            epilogue, bias = self.epilogue.without_bias(part, rank - 1)
+            left = part.input(0)
+            views = [
+                *results(part, self.epilogue),
+                left.picked([*leading, rank - 2, None]),
+                right.picked([*leading, None, rank - 1]),
+                part.output if bias is None else bias,
+            ]
+            columns, *nest = axes_of(part, views, reversed(range(rank)))
+            long = [axis for axis in nest if not known(axis.size, 1)]
+            if not long or not known(long[0].strides[RIGHT], 0):
+                long = nest
+            rows, *batch = merged(long, len(views))
+            span = part.region[-1]
+            for start in walk(batch, moved(corner(part, views), columns, -span.start)):
+                stride = left.strides[-1]
+                yield _Matrices(start, rows, columns, span, stride, epilogue, bias is not None)
+
+    def _runs(self, product: _Matrices) -> Iterator[tuple[Int, int]]:
+        return runs(product.pointers[0].code, Span(0, product.rows.size), self.tile.pixels)
+
+    def _tile(
+        self,
+        product: _Matrices,
+        panel: _Panel,
+        run: tuple[Int, int],
+        ahead: Lookahead | None = None,
+    ) -> None:
+        (row, length), lanes, columns = run, self.tile.lanes, product.columns
+        at = moved(moved(product.pointers, product.rows, row), columns, panel.first)
+        code, lines = at[0].code, [moved(at, product.rows, i) for i in range(length)]
+
+        def load(line: Sequence[Pointer], operand: int, part: Part) -> Val:
+            stride = columns.strides[operand]
+            return (line[operand] + times(part.first, stride)).load(lanes, part.filled, stride)
+
+        zeros = code.constant(0, FLOAT32, lanes)
+        starts = [load(at, BIAS, part) if product.has_bias else zeros for part in panel.parts]
+        sums = Sums(starts, length)
+        for is_first in code.either(panel.is_first):
+            if not is_first:
+                for i, line in enumerate(lines):
+                    sums[i] = [load(line, 0, part) for part in panel.parts]
+        pixels = [line[LEFT] + times(panel.skipped, product.left_stride) for line in lines]
+        for k in code.loop(panel.depth):
+            weights = [
+                (panel.start + times(k, panel.row_stride) + times(first, panel.stride)).load(
+                    lanes, lanes if panel.is_padded else filled, panel.stride
+                )
+                for first, filled in panel.parts
+            ]
+            for i, pixel in enumerate(pixels):
+                element = pixel[times(k, product.left_stride)].splat(lanes)
+                terms = zip(weights, sums[i], strict=True)
+                sums[i] = [multiply_add(element, weight, total) for weight, total in terms]
+            if ahead is not None:
+                ahead.step()
+        for is_last in code.either(panel.is_last):
+            epilogue = product.epilogue if is_last else Epilogue(None, 0)
+            for i, line in enumerate(lines):
+                for total, (first, filled) in zip(sums[i], panel.parts, strict=True):
+                    finish(epilogue, total, moved(line, columns, first), columns.strides, filled)
+
+
+@dataclass(frozen=True)
+class Packed(_Product):
+    """The right operand is a constant: for each `slab` of its rows, the panels of its columns."""
+
+    shape: Shape
+    slab: int
+    panels_outermost: bool
+
+    def emit(self, frame: Frame) -> None:
+        *batch, depth, columns = self.shape
+        sizes = (*batch, depth * padded(columns, self.tile.lanes))
+        dense = dense_strides(sizes, tuple(range(len(sizes))))
+        strides = [stride * (n > 1) for n, stride in zip(batch, dense, strict=False)]
+        right = View(frame.weights[0].to(FLOAT32), self.shape, (*strides, 0, 0))
+        for product in self._products(frame, right):
+            for skipped in frame.code.loop(0, depth, self.slab):
+                if not self.panels_outermost:
+                    for run in self._runs(product):
+                        for panel in self._panels(product, skipped):
+                            self._tile(product, panel, run)
+                    continue
+                tiles = (
+                    1 if self.tile.pixels == 1 else ceil_div(product.rows.size, self.tile.pixels)
+                )
+                for panel in self._panels(product, skipped):
+                    width = len(panel.parts) * self.tile.lanes
+                    distance = select(tiles > 1, panel.depth * width, _AHEAD)
+                    ahead = Lookahead(panel.start + distance, width, tiles)
+                    for run in self._runs(product):
+                        self._tile(product, panel, run, ahead)
+
+    def _panels(self, product: _Matrices, skipped: Int) -> Iterator[_Panel]:
+        (depth, columns), lanes = self.shape[-2:], self.tile.lanes
+        start = product.pointers[RIGHT] + skipped * padded(columns, lanes)
+        steps = minimum(depth - skipped, self.slab) if depth % self.slab else self.slab
+        for first, count in blocks(start.code, product.span, columns, self.tile.channels):
+            yield _Panel(
+                first,
+                [Part(*vector) for vector in vectors_of(count, lanes)],
+                start + first * steps,
+                steps,
+                padded(count, lanes),
+                skipped=skipped,
+                is_first=skipped <= 0,
+                is_last=skipped + steps >= depth,
+            )
+
+
+@dataclass(frozen=True)
+class Computed(_Product):
+    """The right operand is read where it lies or, if it `repacks`, from a panel in scratch."""
+
+    repacks: bool
+
+    def emit(self, frame: Frame) -> None:
+        right = frame.input(1)
+        (depth, _), (row_stride, stride) = right.shape[-2:], right.strides[-2:]
+        for product in self._products(frame, right):
+            for first, parts in self._columns(frame, product.span):
+                start = product.pointers[RIGHT] + times(first, stride)
+                panel = _Panel(first, parts, start, depth, row_stride, stride, is_padded=False)
+                if self.repacks and not known(stride, 1):
+                    panel = self._repacked(panel, frame.scratch.to(FLOAT32))
+                for run in self._runs(product):
+                    self._tile(product, panel, run)
+
+    def _columns(self, frame: Frame, span: Span) -> Iterator[tuple[Int, list[Part]]]:
+        code, total, tile = frame.code, frame.output.shape[-1], self.tile
+        if isinstance(total, int):
+            for first, count in blocks(code, span, total, tile.channels):
+                yield first, [Part(*vector) for vector in vectors_of(count, tile.lanes)]
+            return
+        for parts in strips(code, span.size, tile.lanes, tile.vectors):
+            inside = [Part(i * tile.lanes, part.filled) for i, part in enumerate(parts)]
+            yield span.start + parts[0].first, inside
+
+    def _repacked(self, panel: _Panel, scratch: Pointer) -> _Panel:
+        code, lanes = scratch.code, self.tile.lanes
+        width = len(panel.parts) * lanes
+        full = [part for part in panel.parts if known(part.filled, lanes)]
+
+        def copy(first: Int, filled: Int) -> None:
+            for k, rows in row_blocks(code, panel.depth, lanes):
+                start = panel.start + times(k, panel.row_stride) + times(first, panel.stride)
+                block = load_block(start, rows, panel.row_stride, lanes, filled, panel.stride)
+                for i, row in enumerate(block):
+                    (scratch + ((k + i) * width + first)).store(row)
+
+        for first in code.loop(0, len(full) * lanes, lanes):
+            copy(first, lanes)
+        for part in panel.parts[len(full) :]:
+            copy(*part)
+        return _Panel(panel.first, panel.parts, scratch, panel.depth, width)

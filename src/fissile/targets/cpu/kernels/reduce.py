@@ -1,0 +1,108 @@
+"""Reductions of every kind, over any axes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fissile.ir.types import BOOL, FLOAT32, INT32, INT64, DType
+from fissile.ops.pool import highest, lowest
+from fissile.ops.reduce import Reduce, Reduction
+from fissile.targets.cpu.dsl import Int, Val, maximum, minimum, select
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.fold import UNROLL, Fibres, Spot, fibres
+from fissile.targets.cpu.frame import Frame, Kernel, View
+from fissile.targets.cpu.lowering import divide, greatest, least
+from fissile.targets.cpu.nest import Axis, axes_of, corner, lanes_for, results, unwrapped
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.offer import Offer
+from fissile.targets.registry import kernel
+
+_LAST_POSITION = 2**31 - 1
+
+
+@kernel(CPU, Reduce)
+def reduce(context: Context[Reduce]) -> Iterator[Offer]:
+    (x,), op, result = context.types, context.op, context.result
+    picks = op.kind.gives_index or op.kind in (Reduction.MIN, Reduction.MAX)
+    if not (x.dtype == FLOAT32 or x.dtype.kind in "iu" or (x.dtype == BOOL and picks)):
+        return
+    if op.kind.gives_index and op.count(x) > _LAST_POSITION:
+        return
+    code = Fold(op, context.epilogue)
+    lanes = lanes_for(context.machine, [x.dtype, INT32])
+    innermost = [axis for axis in x.order if x.shape[axis] > 1][-1:]
+    granule = [0] * result.rank
+    for axis, place in enumerate(code.places(x.rank)):
+        if place is not None:
+            granule[place] = lanes * UNROLL if axis in innermost else 1
+    passes = 3 if op.kind.gives_index else 1
+    yield Offer(
+        f"reduce {op.kind.name.lower()}",
+        code,
+        cycles=20 + (passes * x.size + (8 + context.store_cycles) * result.size) / lanes,
+        granule=tuple(granule),
+        in_place=context.epilogue_operands,
+    )
+
+
+@dataclass(frozen=True)
+class Fold(Kernel):
+    op: Reduce
+    epilogue: Epilogue
+
+    def places(self, rank: int) -> list[int | None]:
+        """The output axis of each input axis that is kept."""
+        axes, keeps = self.op.axes, self.op.keep_dims
+        return [
+            None if axis in axes else axis if keeps else axis - sum(a < axis for a in axes)
+            for axis in range(rank)
+        ]
+
+    def emit(self, frame: Frame) -> None:
+        places = self.places(len(frame.input(0).shape))
+        lanes = lanes_for(frame.machine, [frame.input(0).dtype, INT32])
+        for part in unwrapped(frame, [places]):
+            x, outputs = part.input(0), range(len(part.region))
+            lined_up = x.picked([places.index(a) if a in places else None for a in outputs])
+            views: list[View] = [*results(part, self.epilogue), lined_up]
+            kept = axes_of(part, views, [place for place in places if place is not None])
+            still = (0,) * (len(views) - 1)
+            folded = [Axis(x.shape[axis], (*still, x.strides[axis])) for axis in self.op.axes]
+            count: Int = 1
+            for axis in folded:
+                count = count * axis.size
+            for some in fibres(kept, folded, corner(part, views), lanes):
+                values = self._fold(some, x.dtype, count)
+                for spot, value in zip(some.results(), values, strict=True):
+                    spot.finish(self.epilogue, value.lane(0) if spot.lanes == 1 else value)
+
+    def _fold(self, some: Fibres, dtype: DType, count: Int) -> list[Val]:
+        code, kind = some.code, self.op.kind
+        zero = code.constant(0, dtype)
+        match kind:
+            case Reduction.SUM:
+                return some.total(zero, Spot.load)
+            case Reduction.MEAN:
+                divisor = code.index(count).to(dtype).splat(some.lanes)
+                return [divide(total, divisor) for total in some.total(zero, Spot.load)]
+            case Reduction.SUM_SQUARES:
+                return some.total(zero, lambda spot: (x := spot.load()) * x)
+            case Reduction.PRODUCT:
+                return some.fold(zero.like(1), Spot.load, operator.mul)
+            case Reduction.MIN | Reduction.ARGMIN:
+                best = some.fold(zero.like(highest(dtype)), Spot.load, least)
+            case Reduction.MAX | Reduction.ARGMAX:
+                best = some.fold(zero.like(lowest(dtype)), Spot.load, greatest)
+        return self._positions(some, best) if kind.gives_index else best
+
+    def _positions(self, some: Fibres, best: list[Val]) -> list[Val]:
+        none = some.code.constant(-1 if self.op.last else _LAST_POSITION, INT32)
+
+        def position(spot: Spot) -> Val:
+            x = spot.load()
+            return select(x.equals(best[spot.group]) | x.differs(x), some.positions(spot), none)
+
+        found = some.fold(none, position, maximum if self.op.last else minimum)
+        return [vector.to(INT64) for vector in found]

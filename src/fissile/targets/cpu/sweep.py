@@ -1,0 +1,131 @@
+"""An expression at every position of a loop nest: what `Map` and the kernels that move share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fissile.ir.types import TensorType
+from fissile.ops.expression import Expr, Fn
+from fissile.targets.cpu.dsl import Pointer, Val
+from fissile.targets.cpu.lowering import expression_cycles, lower
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.nest import (
+    Axis,
+    continues,
+    known,
+    lanes_for,
+    merged,
+    moved,
+    ordered,
+    strips,
+    walk,
+)
+from fissile.targets.cpu.transpose import load_block, row_blocks, store_block
+
+_CHEAP = 6
+"""Cycles for a vector, below which a loop is worth unrolling."""
+_FEW_ROWS = 8
+
+
+def lanes_of(body: Expr, machine: Machine) -> int:
+    return lanes_for(machine, {node.dtype for node in body.walk()})
+
+
+def short_axes(tensors: Sequence[TensorType], lanes: int) -> set[int]:
+    """The innermost axes that cannot fill a vector. Left uncut, they are known to be whole."""
+    found = set()
+    for tensor in tensors:
+        long = [axis for axis in tensor.order if tensor.shape[axis] > 1]
+        if len(long) > 1 and tensor.shape[long[-1]] < lanes:
+            found.add(long[-1])
+    return found
+
+
+def sweep(body: Expr, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None:
+    """Stores `body` at operand 0. Argument `i` is operand `i + 1`. Axes are in logical order."""
+    machine = pointers[0].code.machine
+    lanes, nest = lanes_of(body, machine), ordered(axes)
+    while len(nest) > 1 and continues(nest[0], nest[1]) is True:
+        nest[:2] = [Axis(nest[0].size * nest[1].size, nest[0].strides)]
+    pair = _block_axes(nest, min(lanes, machine.lanes))
+    if pair is None:
+        _Sweep(body, lanes).lines(merged(nest, len(pointers)), pointers)
+        return
+    along, across = pair
+    rest = [axis for i, axis in enumerate(nest) if i not in pair]
+    blocks = _Sweep(body, min(lanes, machine.lanes))
+    rows = [nest[across]]
+    if not isinstance(nest[across].size, int) or nest[across].size >= blocks.lanes:
+        # The rows are pixels, whose axes may be one run, as the lanes' are when rows are channels.
+        later = [axis for i, axis in enumerate(nest) if i > across]
+        rows = merged([nest[across], *later], len(pointers))
+        rest = rest[: len(rest) - len(later)]
+    first, *outer = merged([nest[along], *rest], len(pointers))
+    for start in walk([*outer, *rows[1:]], pointers):
+        blocks.blocks(first, rows[0], start)
+
+
+def _block_axes(nest: Sequence[Axis], lanes: int) -> tuple[int, int] | None:
+    """The axes of a block's lanes and of its rows, where plain vectors are strided or short."""
+    if len(nest) < 2 or lanes == 1:
+        return None
+    size, strides = nest[0]
+    if isinstance(size, int) and size < lanes and known(strides[0], 1):
+        is_packed = known(nest[1].strides[0], size)
+        if is_packed and (
+            size <= _FEW_ROWS or not all(known(s, 0) or known(s, 1) for s in strides)
+        ):
+            return 1, 0
+    for operand, stride in enumerate(strides):
+        if not known(stride, 0) and not known(stride, 1) and known(strides[0], 1):
+            for position, axis in enumerate(nest[1:], 1):
+                if known(axis.strides[operand], 1):
+                    return 0, position
+    return None
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    body: Expr
+    lanes: int
+
+    @property
+    def _used(self) -> list[int]:
+        return [node.value + 1 for node in self.body.walk() if node.fn is Fn.ARGUMENT]
+
+    def _value(self, at: Pointer, operands: dict[int, Val]) -> Val:
+        return lower(self.body, lambda position: operands[position + 1], at.code, self.lanes)
+
+    def lines(self, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None:
+        inner, lanes, used = axes[0], self.lanes, self._used
+        is_dense = all(known(s, 0) or known(s, 1) for s in inner.strides)
+        unroll = 4 if is_dense and expression_cycles(self.body) < _CHEAP else 1
+        if lanes * unroll > 64:
+            unroll = 2
+        for line in walk(axes[1:], pointers):
+            steady = {i: line[i].load(lanes, 1, 0) for i in used if known(inner.strides[i], 0)}
+            for parts in strips(line[0].code, inner.size, lanes, unroll):
+                for first, count in parts:
+                    at = moved(line, inner, first)
+                    loaded = {
+                        i: at[i].load(lanes, count, inner.strides[i])
+                        for i in used
+                        if i not in steady
+                    }
+                    at[0].store(self._value(at[0], steady | loaded), count, inner.strides[0])
+
+    def blocks(self, along: Axis, across: Axis, pointers: Sequence[Pointer]) -> None:
+        code, lanes = pointers[0].code, self.lanes
+        for row, rows in row_blocks(code, across.size, lanes):
+            for ((first, count),) in strips(code, along.size, lanes):
+                at = moved(moved(pointers, across, row), along, first)
+                loaded = {
+                    i: load_block(at[i], rows, across.strides[i], lanes, count, along.strides[i])
+                    for i in self._used
+                }
+                values = [
+                    self._value(at[0], {i: block[r] for i, block in loaded.items()})
+                    for r in range(rows)
+                ]
+                store_block(at[0], values, across.strides[0], count, along.strides[0])
