@@ -40,7 +40,7 @@ class Convert(Op):
         if self.dtype == ml_dtypes.float8_e8m0fnu:
             return self._powers_of_two(wide)
         if self.saturate:
-            largest = float(ml_dtypes.finfo(self.dtype).max)
+            largest = float(ml_dtypes.finfo(self.dtype).max)  # type: ignore[no-untyped-call]
             wide = np.asarray(np.clip(wide, -largest, largest))
         return wide.astype(self.dtype)
 

@@ -55,7 +55,7 @@ class ArgSort(Op):
             order = lines.shape[-1] - 1 - np.argsort(lines[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(lines, kind="stable")
-        return np.moveaxis(order[..., : self.count], -1, self.axis).astype(INT64)
+        return np.asarray(np.moveaxis(order[..., : self.count], -1, self.axis), INT64)
 
     def access(self, x: TensorType) -> Access:
         return _whole_along(x, self.axis)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fissile.ir.access import Access, Whole, Window
+from fissile.ir.access import Access, AxisMap, Whole, Window
 from fissile.ir.op import Op, require
 from fissile.ir.types import Array, TensorType
 from fissile.ops.expression import Fn
@@ -42,5 +42,5 @@ class Scatter(Op):
         return result
 
     def access(self, x: TensorType, indices: TensorType, updates: TensorType) -> Access:
-        rows = (Whole(), *(Window(axis) for axis in range(1, x.rank)))
+        rows: tuple[AxisMap, ...] = (Whole(), *(Window(axis) for axis in range(1, x.rank)))
         return rows, (Whole(),), rows

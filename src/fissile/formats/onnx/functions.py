@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
 
@@ -27,7 +28,7 @@ def standard_function(
     node: NodeProto, opset: int, types: Sequence[TensorType | None]
 ) -> tuple[FunctionProto, list[AttributeProto]]:
     """The body for a node with inputs of these types, and its attributes, defaults first."""
-    schema = defs.get_schema(node.op_type, opset)
+    schema: Any = defs.get_schema(node.op_type, opset)  # Its stubs lack the function bodies.
     if schema.has_context_dependent_function:
         version = _nearest(schema.context_dependent_function_opset_versions, opset)
         data = schema.get_context_dependent_function_with_opset_version(

@@ -223,5 +223,5 @@ class Tracer(Builder):
             return (results,) if isinstance(results, Value) else results
         if step.function is not None:
             return self._run(step.function, inputs, {})
-        types = [x and x.type for x in inputs]
+        types = [x.type if x else None for x in inputs]
         return self._run(Parser({"": step.opset}).standard(step, types), inputs, {})

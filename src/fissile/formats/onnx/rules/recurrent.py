@@ -74,9 +74,13 @@ def _layer(
     results = []
     for index in range(count):
         weights, recurrence = (b.transpose(b.gather(v, index), (1, 0)) for v in (w, r))
-        biases = b.split(b.gather(bias, index), [gates * hidden] * 2, 0) if bias else (None, None)
+        first_bias, second_bias = (
+            b.split(b.gather(bias, index), [gates * hidden] * 2, 0) if bias else (None, None)
+        )
         functions = activations[index * each : (index + 1) * each]
-        offset, cell = make_cell(_Direction(b, index, hidden, recurrence, *biases[:2], functions))
+        offset, cell = make_cell(
+            _Direction(b, index, hidden, recurrence, first_bias, second_bias, functions)
+        )
         driven = b.add(b.matmul(x, weights), offset) if offset else b.matmul(x, weights)
         zeros = b.full((x.shape[1], hidden), 0, x.dtype)
         states = [b.gather(first, index, layout) if first else zeros for first in firsts]
