@@ -33,9 +33,9 @@ def simplify_algebra(graph: Graph) -> Graph:
             x = node.inputs[body.value]
             if x.type.with_order(node.output.type.order) == node.output.type:
                 return editor[x]
-        # Writers know a quantised map by its spelling, with its zero points even where they are 0.
-        quantised = any(x.type.quantization for x in (node.output, *node.inputs))
-        if quantised or body == node.op.body:
+        # Writers know quantised arithmetic by its spelling, with zero points even where they are 0.
+        integers = any(x.dtype.kind in "iu" for x in (node.output, *node.inputs))
+        if integers or body == node.op.body:
             return None
         return editor.succeed(node, Map(body, node.op.quantization), editor.operands(node))
 

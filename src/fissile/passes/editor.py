@@ -70,7 +70,7 @@ class Editor(Rewriter):
         known = self._known.get(key)
         if known is not None and known.type == type:
             return known
-        if all(x.constant is not None for x in inputs):
+        if _all_constant(inputs) and not _all_constant(node.inputs):  # see `Draft.unfolded`
             folded = self.apply(op, *inputs, name=node.output.name)
             return self.retyped(folded, type)
         names, reason = node.names, node.reason
@@ -113,6 +113,10 @@ def edit(graph: Graph, rule: Callable[[Editor, Node], Value | None]) -> Graph:
     editor = Editor(graph)
     editor.walk(rule)
     return editor.result()
+
+
+def _all_constant(values: Iterable[Value]) -> bool:
+    return all(x.constant is not None for x in values)
 
 
 def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
