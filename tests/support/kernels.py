@@ -109,19 +109,19 @@ class Operand:
         stride = 1
         for axis in reversed(order):
             self.strides[axis], stride = stride * steps[axis], stride * room[axis]
-        self.held = held
+        self.held, self.bits = held, self.array.view(f"u{tensor.dtype.itemsize}")
 
     @property
-    def _where(self):
+    def where(self):
         return np.ix_(
             *(np.arange(*p) % max(n, 1) for p, n in zip(self.part, self.held, strict=True))
         )
 
     def write(self, whole_array):
-        self.array[self._where] = whole_array[index(self.part)]
+        self.array[self.where] = whole_array[index(self.part)]
 
     def read(self):
-        return self.array[self._where]
+        return self.array[self.where]
 
     def layout(self, broadcast):
         strides = [0 if axis in broadcast else s for axis, s in enumerate(self.strides)]
@@ -308,12 +308,12 @@ def check_offers(example, rng, machine, fixed, orders=None):
         call.write(example.arrays)
         operands = [*call.inputs.values(), call.output]
         before = [operand.memory.copy() for operand in operands]
-        replaced = call.output.read().copy()
+        replaced = call.output.bits[call.output.where].copy()
         assert call.run() == 0, what
         found = expected.copy()
         found[index(call.region)] = call.output.read()
         assert_same(found, expected, what)
-        call.output.array[call.output._where] = replaced
+        call.output.bits[call.output.where] = replaced
         for operand, old in zip(operands, before, strict=True):
             assert np.array_equal(operand.memory, old), f"a stray write by {what}"
     return [offer.name for offer in offers]

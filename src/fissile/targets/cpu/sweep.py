@@ -48,9 +48,12 @@ def sweep(body: Expr, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None
     lanes, nest = lanes_of(body, machine), ordered(axes)
     while len(nest) > 1 and continues(nest[0], nest[1]) is True:
         nest[:2] = [Axis(nest[0].size * nest[1].size, nest[0].strides)]
-    pair = _block_axes(nest, min(lanes, machine.lanes))
+    pair = _block_axes(nest, min(lanes, machine.lanes), expression_cycles(body) < _CHEAP)
     if pair is None:
-        _Sweep(body, lanes).lines(merged(nest, len(pointers)), pointers)
+        nest = merged(nest, len(pointers))
+        if isinstance(nest[0].size, int):
+            lanes = min(lanes, 1 << (nest[0].size - 1).bit_length())
+        _Sweep(body, lanes).lines(nest, pointers)
         return
     along, across = pair
     rest = [axis for i, axis in enumerate(nest) if i not in pair]
@@ -66,13 +69,16 @@ def sweep(body: Expr, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None
         blocks.blocks(first, rows[0], start)
 
 
-def _block_axes(nest: Sequence[Axis], lanes: int) -> tuple[int, int] | None:
+def _block_axes(nest: Sequence[Axis], lanes: int, is_cheap: bool) -> tuple[int, int] | None:
     """The axes of a block's lanes and of its rows, where plain vectors are strided or short."""
     if len(nest) < 2 or lanes == 1:
         return None
     size, strides = nest[0]
     if isinstance(size, int) and size < lanes and known(strides[0], 1):
-        is_packed = known(nest[1].strides[0], size)
+        # Rows with gaps between them load one by one, which a cheap body does not repay.
+        pairs = zip(strides, nest[1].strides, strict=True)
+        has_gaps = any(known(a, 1) and not known(b, 0) and not known(b, size) for a, b in pairs)
+        is_packed = known(nest[1].strides[0], size) and not (has_gaps and is_cheap)
         if is_packed and (
             size <= _FEW_ROWS or not all(known(s, 0) or known(s, 1) for s in strides)
         ):

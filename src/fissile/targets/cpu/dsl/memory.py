@@ -82,7 +82,7 @@ class Pointer:
                 return self.load(count).shuffle([min(i, count) for i in range(lanes)])
             name = f"llvm.masked.load.{mangled(dtype, lanes)}.p0"
             one = code.constant(1, INT32)
-            return code.call(name, dtype, lanes, self, one, self._mask(lanes, count), zeros)
+            return code.call(name, dtype, lanes, self, one, self.mask(lanes, count), zeros)
         if isinstance(count, int) and count <= _FEW:
             for i in range(count):
                 zeros = zeros.with_lane(i, self[i * stride])
@@ -90,7 +90,7 @@ class Pointer:
         if isinstance(stride, int) and 0 < stride <= _FEW:
             span = self.load(lanes * stride, (count - 1) * stride + 1)
             return span.shuffle(range(0, lanes * stride, stride))
-        return self.gather(code.iota(lanes) * code.index(stride), self._mask(lanes, count))
+        return self.gather(code.iota(lanes) * code.index(stride), self.mask(lanes, count))
 
     def store(self, value: Val, count: Int | None = None, stride: Int = 1) -> None:
         """The first `count` lanes, `stride` apart."""
@@ -106,7 +106,7 @@ class Pointer:
         elif _equal(stride, 1) and isinstance(count, int) and not code.machine.has_masks:
             self.store(value.shuffle(range(count)))
         elif _equal(stride, 1):
-            mask = self._mask(lanes, count)
+            mask = self.mask(lanes, count)
             code.call_void(f"llvm.masked.store.{suffix}.p0", value, self, one, mask)
         elif isinstance(count, int) and count <= _FEW:
             for i in range(count):
@@ -114,10 +114,12 @@ class Pointer:
         else:
             places = self._each(code.iota(lanes) * code.index(stride))
             name = f"llvm.masked.scatter.{suffix}.v{lanes}p0"
-            code.call_void(name, value, places, one, self._mask(lanes, count))
+            code.call_void(name, value, places, one, self.mask(lanes, count))
 
     def gather(self, offsets: Val, mask: Val | None = None) -> Val:
         """The element at each offset, and 0 where `mask` is false."""
+        if self.dtype == BOOL:
+            return self.to(UINT8).gather(offsets, mask).differs(0)
         code, lanes = self.code, offsets.lanes
         if lanes == 1:
             assert mask is None
@@ -131,7 +133,8 @@ class Pointer:
         text = f"getelementptr {type_text(self.dtype)}, {self}, {offsets}"
         return f"<{offsets.lanes} x ptr> {self.code.instruction(text)}"
 
-    def _mask(self, lanes: int, count: Int) -> Val:
+    def mask(self, lanes: int, count: Int) -> Val:
+        """True in the first `count` lanes."""
         if isinstance(count, int):
             return self.code.vector([i < count for i in range(lanes)], BOOL)
         return self.code.iota(lanes, INT32) < count.to(INT32)

@@ -165,6 +165,12 @@ class Val:
         """True if either side is NaN."""
         return self.binary(self._pick("fcmp une", "icmp ne"), other, BOOL)
 
+    def any(self) -> Val:
+        """Whether any lane of a condition holds."""
+        if self.lanes == 1:
+            return self
+        return self.code.call(f"llvm.vector.reduce.or.v{self.lanes}i1", BOOL, 1, self)
+
     def intrinsic(self, name: str, *others: Val | float) -> Val:
         """`llvm.<name>` where the operands and the result share one type."""
         widest = max((self, *(x for x in others if isinstance(x, Val))), key=lambda x: x.lanes)

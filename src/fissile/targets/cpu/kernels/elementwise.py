@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fissile.ir.types import DType
+from fissile.ops.convert import Reinterpret
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, argument
 from fissile.targets.cpu.frame import Frame, Kernel
 from fissile.targets.cpu.lowering import can_lower, expression_cycles
+from fissile.targets.cpu.moves import move_cycles
 from fissile.targets.cpu.nest import axes_of, corner, unwrapped
 from fissile.targets.cpu.sweep import lanes_of, short_axes, sweep
 from fissile.targets.cpu.target import CPU, Context
@@ -42,11 +45,25 @@ def elementwise(context: Context[Map]) -> Iterator[Offer]:
     )
 
 
+@kernel(CPU, Reinterpret)
+def reinterpret(context: Context[Reinterpret]) -> Iterator[Offer]:
+    result, bits = context.result, argument(0, context.op.dtype)
+    body = context.epilogue.body or bits
+    if can_lower(bits, context.machine):
+        code = Elementwise(body, bits.dtype)
+        yield Offer("reinterpret", code, move_cycles(context), granule=(1,) * result.rank)
+
+
 @dataclass(frozen=True)
 class Elementwise(Kernel):
     body: Expr
+    read_as: DType | None = None
+    """The type that the first input's bits are taken to have, if not its own."""
 
     def emit(self, frame: Frame) -> None:
         for part in unwrapped(frame):
             views = [part.output, *(part.input(i) for i in range(len(part.views)))]
-            sweep(self.body, axes_of(part, views, range(len(part.region))), corner(part, views))
+            pointers = corner(part, views)
+            if self.read_as is not None:
+                pointers[1] = pointers[1].to(self.read_as)
+            sweep(self.body, axes_of(part, views, range(len(part.region))), pointers)

@@ -1,0 +1,132 @@
+"""Softmax and normalisation: a few passes over each group of elements, while it is in the cache."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fissile.ir.types import FLOAT32
+from fissile.ops.normalize import Normalize
+from fissile.ops.softmax import Softmax
+from fissile.targets.cpu import maths
+from fissile.targets.cpu.dsl import Int, Val, maximum
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.fold import Fibres, Spot, fibres
+from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.nest import axes_of, corner, known, results, unwrapped
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.offer import Offer
+from fissile.targets.registry import kernel
+
+
+@kernel(CPU, Softmax)
+def softmax(context: Context[Softmax]) -> Iterator[Offer]:
+    op = context.op
+    yield from _offer(context, "softmax", Shares(op.axes, context.epilogue, op.log), 10)
+
+
+@kernel(CPU, Normalize)
+def normalize(context: Context[Normalize]) -> Iterator[Offer]:
+    op = context.op
+    code = Standardise(op.axes, context.epilogue, op.epsilon, op.centre)
+    yield from _offer(context, "normalize", code, 4)
+
+
+def _offer(
+    context: Context[Softmax | Normalize], name: str, code: _Groups, per_vector: float
+) -> Iterator[Offer]:
+    (x,), lanes = context.types, context.machine.lanes
+    if x.dtype != FLOAT32:
+        return
+    innermost = [axis for axis in x.order if x.shape[axis] > 1][-1:]
+    groups = math.prod(n for axis, n in enumerate(x.shape) if axis not in code.axes)
+    yield Offer(
+        name,
+        code,
+        cycles=20 + (per_vector + context.store_cycles) * x.size / lanes + 40 * groups / lanes,
+        granule=tuple(
+            0 if axis in code.axes else lanes if axis in innermost else 1 for axis in range(x.rank)
+        ),
+        in_place=context.epilogue_operands | {0},
+    )
+
+
+@dataclass(frozen=True)
+class _Groups(Kernel):
+    axes: tuple[int, ...]
+    epilogue: Epilogue
+
+    def emit(self, frame: Frame) -> None:
+        for part in unwrapped(frame):
+            views = [*results(part, self.epilogue), part.input(0)]
+            kept = axes_of(part, views, (a for a in range(len(part.region)) if a not in self.axes))
+            folded = axes_of(part, views, sorted(self.axes))
+            count: Int = 1
+            for axis in folded:
+                count = count * axis.size
+            for some in fibres(kept, folded, corner(part, views), frame.machine.lanes, unroll=2):
+                self._group(some, frame.code.index(count).to(FLOAT32))
+
+    @abstractmethod
+    def _group(self, some: Fibres, count: Val) -> None:
+        """Only the last pass may write what another operand could share."""
+
+
+@dataclass(frozen=True)
+class Shares(_Groups):
+    log: bool
+
+    def _group(self, some: Fibres, count: Val) -> None:
+        # A NaN need not win here: it spoils the sum.
+        tops = some.fold(count.like(-math.inf), Spot.load, maximum)
+        # The powers wait in the output, unless an operand of the epilogue might lie there.
+        along = some.folded[0] if some.across is None else some.across
+        keeps = not self.log and len(some.pointers) == 2 and known(along.strides[0], 1)
+        keeps = keeps and some.pointers[0].dtype == FLOAT32
+
+        def power(spot: Spot) -> Val:
+            value = maths.decay(spot.load() - tops[spot.group])
+            if keeps:
+                spot.store(value)
+            return value
+
+        totals = some.total(count.like(0), power, unroll=1)
+        factors = [maths.log(total) if self.log else 1 / total for total in totals]
+        for spot in some.spots():
+            if self.log:
+                value = spot.load() - tops[spot.group] - factors[spot.group]
+            else:
+                value = (spot.load(0) if keeps else power(spot)) * factors[spot.group]
+            spot.finish(self.epilogue, value)
+
+
+@dataclass(frozen=True)
+class Standardise(_Groups):
+    epsilon: float
+    centre: bool
+
+    def _group(self, some: Fibres, count: Val) -> None:
+        zero = count.like(0)
+        if not self.centre:
+            squares = some.total(zero, lambda spot: (x := spot.load()) * x)
+            scales = [self._scale(total / count) for total in squares]
+            for spot in some.spots():
+                spot.finish(self.epilogue, spot.load() * scales[spot.group])
+            return
+        # Measured from one of the group's own elements, a mean far from 0 costs no accuracy.
+        origins = [spot.load().splat(some.lanes) for spot in some.results()]
+        sums = some.total(zero, lambda spot: spot.load() - origins[spot.group])
+        means = [total / count for total in sums]
+
+        def centred(spot: Spot) -> Val:
+            return spot.load() - origins[spot.group] - means[spot.group]
+
+        squares = some.total(zero, lambda spot: (x := centred(spot)) * x)
+        scales = [self._scale(total / count) for total in squares]
+        for spot in some.spots():
+            spot.finish(self.epilogue, centred(spot) * scales[spot.group])
+
+    def _scale(self, variance: Val) -> Val:
+        return 1 / maths.sqrt(variance + self.epsilon)

@@ -1,0 +1,167 @@
+"""Resizing: each output is a weighted sum of taps, which come from one table for each axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from fissile.ir.types import FLOAT32, INT32, Array
+from fissile.ops.resize import Resize, Sampling
+from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, multiply_add
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.moves import can_move, memory_order, move_cycles, positions
+from fissile.targets.cpu.nest import lanes_for, strips, times, unwrapped
+from fissile.targets.cpu.sweep import short_axes
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.offer import Offer, Weights
+from fissile.targets.registry import kernel
+
+_UNROLLED = 16
+"""More taps than this, over all axes, are loops."""
+
+
+@kernel(CPU, Resize)
+def resize(context: Context[Resize]) -> Iterator[Offer]:
+    (x,), result, axes = context.types, context.result, context.op.axes
+    blends = tuple(axis is not None and axis.interpolation.blends for axis in axes)
+    if not can_move(context) or (any(blends) and x.dtype != FLOAT32) or x.rank == 0:
+        return
+    taps = tuple(0 if axis is None else axis.taps[0].shape[1] for axis in axes)
+    innermost = [axis for axis in result.order if result.shape[axis] > 1][-1:]
+    per_tap = 0.7 * (context.machine.lanes if any(taps[axis] for axis in innermost) else 1)
+    whole = short_axes([result], context.machine.lanes)
+    yield Offer(
+        f"resize {'blended' if any(blends) else 'nearest'}",
+        Resample(taps, blends, context.epilogue),
+        move_cycles(context, per_tap * prod(n for n in taps if n)),
+        granule=tuple(int(axis not in whole) for axis in range(x.rank)),
+        weights=tuple(_table(axis) for axis in axes if axis is not None),
+        in_place=context.epilogue_operands,
+    )
+
+
+def _table(sampling: Sampling) -> Weights:
+    """[tap, output] of int32 indices, and then the same of float32 weights if they blend."""
+    indices, weights = sampling.taps
+    blends = sampling.interpolation.blends
+
+    def pack() -> Array:
+        parts = [indices.T.astype(INT32), weights.T.astype(FLOAT32).view(INT32)]
+        return np.concatenate(parts[: 1 + blends])
+
+    return Weights(("resize", sampling), 4 * indices.size * (1 + blends), pack)
+
+
+class _Tap(NamedTuple):
+    source: Pointer
+    weight: Val | None = None
+    offsets: Val | None = None
+    """For each lane, if vectors run along a resized axis."""
+
+
+@dataclass(frozen=True)
+class Resample(Kernel):
+    taps: tuple[int, ...]
+    """For each axis; 0 if it is not resized."""
+    blends: tuple[bool, ...]
+    epilogue: Epilogue
+
+    def emit(self, frame: Frame) -> None:
+        same = [None if taps else axis for axis, taps in enumerate(self.taps)]
+        for part in unwrapped(frame, [same]):
+            start = [span.start for span in part.region]
+            self._axes(part, memory_order(part), start, [_Tap(part.input(0).base)])
+
+    @property
+    def _is_unrolled(self) -> bool:
+        return prod(n for n in self.taps if n) <= _UNROLLED
+
+    def _axes(self, frame: Frame, order: list[int], start: list[Int], taps: list[_Tap]) -> None:
+        """Loops over the first axis of `order`, and resolves its taps outside the rest."""
+        x, axis = frame.input(0), order[0]
+        if len(order) == 1:
+            self._line(frame, axis, start, taps)
+            return
+        for at in positions(frame, [axis], start):
+            found = taps
+            if not self.taps[axis]:
+                found = [t._replace(source=t.source + x.offset(axis, at[axis])) for t in taps]
+            elif self._is_unrolled:
+                found = self._spread(frame, taps, axis, at[axis], range(self.taps[axis]))
+            self._axes(frame, order[1:], at, found)
+
+    def _spread(
+        self,
+        frame: Frame,
+        taps: Sequence[_Tap],
+        axis: int,
+        output: Int,
+        which: Sequence[Int],
+        lanes: int = 1,
+        filled: Int = 1,
+    ) -> list[_Tap]:
+        """Each of `taps`, combined with each of these taps of one more axis."""
+        x, outputs, found = frame.input(0), frame.output.shape[axis], []
+        table = frame.weights[sum(map(bool, self.taps[:axis]))].to(INT32) + output
+        for number in which:
+            index = (table + times(number, outputs)).load(lanes, filled)
+            offset = index
+            if lanes == 1 or not x.is_dense(axis):
+                offset = frame.code.index(x.offset(axis, index.to(frame.code.word))).splat(lanes)
+            weight = None
+            if self.blends[axis]:
+                weights = table.to(FLOAT32) + (number + self.taps[axis]) * outputs
+                weight = weights.load(lanes, filled)
+            for tap in taps:
+                both = weight if tap.weight is None else tap.weight
+                if weight is not None and tap.weight is not None:
+                    both = weight * tap.weight
+                if lanes == 1:
+                    found.append(_Tap(tap.source + offset, both, tap.offsets))
+                else:
+                    found.append(_Tap(tap.source, both, offset))
+        return found
+
+    def _line(self, frame: Frame, axis: int, at: list[Int], taps: list[_Tap]) -> None:
+        code, x, span = frame.code, frame.input(0), frame.region[axis]
+        is_resized, stride = bool(self.taps[axis]), x.strides[axis]
+        lanes = lanes_for(frame.machine, [x.dtype, INT32] if is_resized else [x.dtype])
+        if isinstance(span.size, int):
+            lanes = min(lanes, 1 << (span.size - 1).bit_length())
+        looped = [] if self._is_unrolled else [a for a, n in enumerate(self.taps) if n]
+        for ((first, filled),) in strips(code, span.size, lanes):
+            at[axis] = span.start + first
+
+            def value(tap: _Tap, filled: Int = filled) -> Val:
+                if tap.offsets is not None:
+                    return tap.source.gather(tap.offsets, tap.source.mask(lanes, filled))
+                along = 0 if is_resized else times(at[axis], stride)
+                return (tap.source + along).load(lanes, filled, stride)
+
+            def each(found: list[_Tap], axes: list[int], filled: Int = filled) -> Iterator[_Tap]:
+                if not axes:
+                    yield from found
+                    return
+                vector = (lanes, filled) if axes[0] == axis else (1, 1)
+                for number in code.loop(self.taps[axes[0]]):
+                    more = self._spread(frame, found, axes[0], at[axes[0]], [number], *vector)
+                    yield from each(more, axes[1:])
+
+            here = taps
+            if is_resized and not looped:
+                which = range(self.taps[axis])
+                here = self._spread(frame, taps, axis, at[axis], which, lanes, filled)
+            if any(self.blends):
+                total = Variable(code.constant(0, FLOAT32, lanes))
+                for tap in each(here, looped):
+                    assert tap.weight is not None
+                    total.value = multiply_add(value(tap), tap.weight, total.value)
+                result = total.value
+            else:
+                result = value(here[0])
+            self.epilogue.at(frame, *at).store(result, axis, filled)

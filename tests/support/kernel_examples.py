@@ -1,0 +1,178 @@
+"""Examples that reach the corners of the CPU kernels, beside those that every op shares."""
+
+import zlib
+
+import numpy as np
+
+from fissile.ops.convert import Reinterpret
+from fissile.ops.elementwise import Fused, Map
+from fissile.ops.expression import Fn, argument, call, select
+from fissile.ops.lines import Accumulate, ArgSort
+from fissile.ops.matmul import MatMul
+from fissile.ops.move import Gather, Pad
+from fissile.ops.normalize import Normalize
+from fissile.ops.reduce import Reduce, Reduction
+from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
+from fissile.ops.scatter import Scatter
+from fissile.ops.softmax import Softmax
+from tests.support.ops import FAMILIES, Example, any_shape, between, example, flip, pick, tensor
+
+CORNERS = {}
+TYPES = ("float32", "float32", "float32", "bool", "uint8", "int16", "int32", "int64", "float64")
+
+
+def corner(generate):
+    CORNERS[generate.__name__] = generate
+    return generate
+
+
+def all_examples(name, count):
+    """As `examples`, for the families of both kinds."""
+    for seed in range(count):
+        rng = np.random.default_rng([zlib.crc32(name.encode()), seed])
+        yield (FAMILIES | CORNERS)[name](rng), rng
+
+
+def with_epilogue(rng, inner):
+    """The example with a bias, a residual or a change of type fused onto it."""
+    if isinstance(inner.op, Fused | Map):
+        return inner
+    result = inner.op.infer(*inner.types)
+    along = pick(rng, (1, result.rank - 1))
+    bias = tensor(rng, [n if a == along else 1 for a, n in enumerate(result.shape)], result.dtype)
+    extras = [bias, tensor(rng, result.shape, result.dtype)][: between(rng, 0, 2)]
+    body = argument(0, result.dtype)
+    for i in range(len(extras)):
+        body = body + argument(i + 1, result.dtype)
+    if flip(rng, 0.2):
+        body = body.cast("float64")
+    elif result.dtype.kind != "b":
+        body = call(Fn.MAX, body, 0) + 1
+    op = Fused(inner.op, len(inner.arrays), Map(body))
+    return Example(op, (*inner.arrays, *extras), (*inner.constant, *[False] * len(extras)))
+
+
+def _long_shape(rng):
+    """Two or three axes, of which one or two span many vectors."""
+    shape = [pick(rng, (1, 2, 3, 4, 6, 9, 16, 24, 37)), pick(rng, (33, 64, 130, 301))]
+    shape += [between(rng, 1, 5)] * flip(rng)
+    return tuple(rng.permutation(shape).tolist())
+
+
+def _any_axes(rng, rank):
+    return tuple(sorted(rng.permutation(rank)[: between(rng, 1, rank)].tolist()))
+
+
+def _spoiled(rng, x, *values):
+    for value in values:
+        if x.size and x.dtype.kind == "f" and flip(rng, 0.3):
+            x.flat[rng.integers(x.size, size=2)] = value
+    return x
+
+
+@corner
+def copies(rng):
+    x = tensor(rng, _long_shape(rng) if flip(rng, 0.8) else any_shape(rng, 0, 6), pick(rng, TYPES))
+    return example(Map(argument(0, x.dtype)), x)
+
+
+@corner
+def scaled_images(rng):
+    channels = pick(rng, (2, 3, 4, 5, 12, 20))
+    x = tensor(
+        rng, (between(rng, 1, 2), channels, between(rng, 1, 5), between(rng, 5, 40)), "uint8"
+    )
+    scale = tensor(rng, (1, channels, 1, 1))
+    mask = tensor(rng, (1, 1, *x.shape[2:]), "bool")
+    body = select(argument(2, bool), argument(0, "uint8").cast("f") * argument(1, "f"), 1)
+    return example(Map(body), x, scale, mask)
+
+
+@corner
+def reinterpret(rng):
+    return example(Reinterpret(np.dtype("int32")), tensor(rng, any_shape(rng)))
+
+
+@corner
+def large_matmul(rng):
+    m, k, n = pick(rng, (1, 3, 29, 50)), pick(rng, (0, 1, 40, 97)), pick(rng, (1, 10, 70, 150))
+    batch = pick(rng, ((), (1,), (3,), (2, 3)))
+    right = tuple(extent if flip(rng) else 1 for extent in batch)
+    a, b = tensor(rng, (*batch, m, k)), tensor(rng, (*right, k, n))
+    return example(MatMul(), a, b, constants=[1] * flip(rng))
+
+
+@corner
+def long_reduce(rng):
+    kind, shape = pick(rng, Reduction), _long_shape(rng)
+    axes = _any_axes(rng, len(shape))[: 1 if kind.gives_index else None]
+    if not kind.gives_index and flip(rng, 0.1):
+        shape = tuple(0 if axis == axes[0] else n for axis, n in enumerate(shape))
+    x = tensor(rng, shape, pick(rng, ("float32", "float32", "int8", "int32", "int64")))
+    if kind is Reduction.MEAN and x.dtype == "int8":
+        x = x.astype("int32")
+    if x.dtype.kind == "f":
+        x = np.sign(x) if kind is Reduction.PRODUCT else np.round(x) if kind.gives_index else x
+    op = Reduce(kind, axes, flip(rng), kind.gives_index and flip(rng))
+    return example(op, _spoiled(rng, x, np.nan, np.inf, -np.inf))
+
+
+@corner
+def long_softmax(rng):
+    x = _spoiled(rng, 30 * tensor(rng, _long_shape(rng)), np.nan, np.inf, -np.inf)
+    return example(Softmax(_any_axes(rng, x.ndim), flip(rng, 0.3)), x)
+
+
+@corner
+def long_normalize(rng):
+    x = tensor(rng, _long_shape(rng)) + pick(rng, (0, 1e4))
+    return example(Normalize(_any_axes(rng, x.ndim), 1e-5, flip(rng, 0.7)), x)
+
+
+@corner
+def resize_any_axes(rng):
+    shape, how = any_shape(rng, 1, 3), pick(rng, Interpolation)
+    axes = []
+    for source in shape:
+        target = pick(rng, (1, 3, 19, 40))
+        where, antialias = pick(rng, Coordinates), how.blends and flip(rng, 0.3)
+        sampling = Sampling(source, target, target / source, how, where, antialias=antialias)
+        axes.append(sampling if flip(rng, 0.7) else None)
+    return example(Resize(tuple(axes)), tensor(rng, shape, "f" if how.blends else pick(rng, TYPES)))
+
+
+@corner
+def pad_of_little(rng):
+    shape = tuple(pick(rng, (0, 1, 40)) for _ in range(between(rng, 0, 2)))
+    pads = tuple((between(rng, 0, 20), between(rng, 0, 3)) for _ in shape)
+    return example(Pad(pads, fill=1), tensor(rng, shape, pick(rng, TYPES)))
+
+
+@corner
+def long_gather(rng):
+    x = tensor(rng, any_shape(rng, 1, 2), pick(rng, TYPES))
+    axis, dtype = between(rng, 0, x.ndim - 1), pick(rng, ("int32", "int64", "uint8"))
+    lowest = 0 if dtype == "uint8" else -x.shape[axis]
+    return example(Gather(axis), x, rng.integers(lowest, x.shape[axis], 37).astype(dtype))
+
+
+@corner
+def scatter_rows(rng):
+    x = tensor(rng, any_shape(rng), pick(rng, TYPES))
+    indices = rng.integers(-len(x), len(x), between(rng, 0, 9))
+    updates = tensor(rng, (len(indices), *x.shape[1:]), x.dtype)
+    return example(Scatter(pick(rng, (None, Fn.ADD, Fn.MAX))), x, indices, updates)
+
+
+@corner
+def running_sums(rng):
+    x = tensor(rng, any_shape(rng), pick(rng, ("float32", "int64")))
+    return example(Accumulate(pick(rng, (Fn.ADD, Fn.MUL)), between(rng, 0, x.ndim - 1)), x)
+
+
+@corner
+def sorts(rng):
+    x = tensor(rng, _long_shape(rng), pick(rng, TYPES))
+    x = _spoiled(rng, np.round(3 * x) if x.dtype.kind == "f" else x, np.nan, np.inf)
+    axis = between(rng, 0, x.ndim - 1)
+    return example(ArgSort(axis, between(rng, 1, x.shape[axis]), flip(rng)), x)
