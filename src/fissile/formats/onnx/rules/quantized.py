@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 
 from fissile.formats.onnx.geometry import geometry
@@ -81,7 +80,8 @@ def quantize_linear(
     offset = _along(b, b.cast(zero, steps.dtype), x, axis, block_size) if zero else 0
     if "int" not in dtype.name:
         return converted(b, b.add(steps, offset) if zero else steps, dtype, saturate)
-    limits, held = ml_dtypes.iinfo(dtype), dtype if is_native(dtype) else INT32
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    held = dtype if is_native(dtype) else INT32
 
     def stored(v: Expr, z: Expr) -> Expr:
         return (call(Fn.ROUND, v) + z).clip(int(limits.min), int(limits.max)).cast(held)
