@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from fissile.ops.conv import Conv
 from fissile.ops.convert import Reinterpret
 from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, argument, call, select
@@ -91,6 +92,18 @@ def scaled_images(rng):
 @corner
 def reinterpret(rng):
     return example(Reinterpret(np.dtype("int32")), tensor(rng, any_shape(rng)))
+
+
+@corner
+def wide_conv(rng):
+    """Deep and large enough for Winograd, for several panels, and for runs of whole tiles."""
+    depth, filters = pick(rng, (16, 24, 35, 64)), pick(rng, (16, 40, 83))
+    size, is_depthwise = pick(rng, (3, 3, 3, 1, 5)), flip(rng, 0.25)
+    x = tensor(rng, (between(rng, 1, 2), depth, between(rng, 5, 14), between(rng, 5, 30)))
+    w = tensor(rng, (depth, 1, size, size) if is_depthwise else (filters, depth, size, size))
+    pads = tuple((between(rng, 0, size // 2), between(rng, 0, size // 2)) for _ in range(2))
+    op = Conv((pick(rng, (1, 1, 1, 2)),) * 2, (1, 1), pads, depth if is_depthwise else 1)
+    return example(op, x, w, constants=[1])
 
 
 @corner

@@ -203,11 +203,11 @@ def power(x: Val, y: Val) -> Val:
 
 
 def _tanh_over(square: float) -> float:
-    return math.tanh(square**0.5) / square**0.5
+    return math.tanh(math.sqrt(square)) / math.sqrt(square)
 
 
 def _erf_over(square: float) -> float:
-    return math.erf(square**0.5) / square**0.5 * math.pi**0.5 / 2
+    return math.erf(math.sqrt(square)) / math.sqrt(square) * math.sqrt(math.pi) / 2
 
 
 def _levelling(
@@ -237,7 +237,7 @@ def _erf_pieces() -> list[Coefficients]:
 def erf(x: Val) -> Val:
     code = x.code
     if not (_has_avx512(x) and x.lanes == 16):
-        return _levelling(x, _erf_over, 2 / math.pi**0.5, 3.6, (5, 3))
+        return _levelling(x, _erf_over, 2 / math.sqrt(math.pi), 3.6, (5, 3))
     size = minimum(absolute(x), 3.75)
     piece = (size + _WHOLE / 4).bits_as(INT32)
     coefficients = [
@@ -261,7 +261,7 @@ def _turns(x: Val) -> Val:
 
 
 def _sin_over(square: float) -> float:
-    return math.sin(square**0.5) / square**0.5
+    return math.sin(math.sqrt(square)) / math.sqrt(square)
 
 
 def _sine_of(turns: Val) -> Val:
@@ -285,7 +285,7 @@ def tan(x: Val) -> Val:
 
 
 def _atan_over(square: float) -> float:
-    return math.atan(square**0.5) / square**0.5
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
 
 
 def atan(x: Val) -> Val:

@@ -122,12 +122,12 @@ def axes_of(frame: Frame, views: Sequence[View], axes: Iterable[int]) -> list[Ax
 def ordered(axes: Sequence[Axis], operand: int = 0) -> list[Axis]:
     """Axes in logical order as they lie in one operand's memory, less those of one index."""
     kept = [axis for axis in reversed(axes) if not known(axis.size, 1)]
-    strides = [axis.strides[operand] for axis in kept]
-    if all(isinstance(stride, int) for stride in strides):
-        sizes = [abs(s) if isinstance(s, int) and s else 1 << 62 for s in strides]
-    else:
-        sizes = [0 if known(s, 1) else 2 if known(s, 0) else 1 for s in strides]
-    return [kept[i] for i in sorted(range(len(kept)), key=sizes.__getitem__)]
+
+    def depth(axis: Axis) -> tuple[int, int]:
+        stride = axis.strides[operand]
+        return (1, 0) if isinstance(stride, Val) else (0, abs(stride)) if stride else (2, 0)
+
+    return sorted(kept, key=depth)
 
 
 def continues(inner: Axis, outer: Axis) -> Bool:
@@ -148,7 +148,8 @@ def merged(axes: Sequence[Axis], operands: int) -> list[Axis]:
     """The same positions, with the first axis as long as it can be. There is always a first."""
     if not axes:
         return [Axis(1, (0,) * operands)]
-    inner, outer = axes[0], []
+    inner = axes[0]
+    outer: list[Axis] = []
     for position, axis in enumerate(axes[1:], 1):
         joins = continues(inner, axis)
         if joins is False:

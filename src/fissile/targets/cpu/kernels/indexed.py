@@ -11,7 +11,7 @@ from fissile.ops.move import Gather
 from fissile.ops.scatter import Scatter
 from fissile.targets.cpu.dsl import Int, Val, select
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.frame import Frame, Kernel, View
 from fissile.targets.cpu.lowering import can_lower
 from fissile.targets.cpu.moves import Boxes, can_move, memory_order, move_cycles, positions
 from fissile.targets.cpu.nest import (
@@ -107,19 +107,21 @@ def scatter(context: Context[Scatter]) -> Iterator[Offer]:
     (x, _, updates), combine = context.types, context.op.combine
     old, new = argument(0, x.dtype), argument(1, x.dtype)
     body = new if combine is None else call(combine, old, new)
-    # The output holds the rows while they change, so an epilogue must keep their type.
-    if can_lower(body, context.machine) and context.result.dtype == x.dtype:
+    if can_lower(body, context.machine):
         yield Offer(
             "scatter",
             Put(body, context.epilogue),
             move_cycles(context) + 4 * updates.shape[0] + updates.size / context.machine.lanes,
             granule=(0, *[1] * (x.rank - 1)),
+            scratch=0 if context.result.dtype == x.dtype else -(-x.nbytes // 64) * 64,
             fault=_fault(x.shape[0]),
         )
 
 
 @dataclass(frozen=True)
 class Put(Kernel):
+    """The rows change in the output, or in scratch if the epilogue gives them another type."""
+
     body: Expr
     """Of a row, and of its update."""
     epilogue: Epilogue
@@ -128,6 +130,11 @@ class Put(Kernel):
         for part in unwrapped(frame):
             x, indices, updates, output = part.input(0), part.input(1), part.input(2), part.output
             every = range(len(part.region))
+            if output.dtype != x.dtype:
+                strides: list[Int] = [1]
+                for extent in reversed(x.shape[1:]):
+                    strides.insert(0, strides[0] * extent)
+                output = View(part.scratch.to(x.dtype), x.shape, tuple(strides))
             views = [output, x]
             sweep(argument(0, x.dtype), axes_of(part, views, every), corner(part, views))
             start = [span.start for span in part.region]
