@@ -125,6 +125,12 @@ def test_grouped_convolutions_and_products_are_cut(axis):
     assert len(nodes(result, "MatMul")) == 2
 
 
+@pytest.mark.parametrize(("axis", "sizes"), [("cin", (4, 2, 2)), ("cout", (6, 3, 3))])
+def test_more_pieces_than_groups_cut_each_group(axis, sizes):
+    result = cut(chain((1, 16, 4, 4), {"channels": 24, "groups": 2}), f"{axis}:2,1,1", lanes=1)
+    assert [record.sizes for record in result.cuts] == [sizes, sizes]
+
+
 def test_only_the_named_nodes_are_cut():
     graph = chain((1, 4, 12, 8), {}, {}, {})
     result = cut(graph, Split("h", (1, 1), nodes=["conv[12]"]))

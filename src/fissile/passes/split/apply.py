@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fissile.errors import InputError
 from fissile.ir.graph import Graph
+from fissile.passes.split.groups import separate_groups
 from fissile.passes.split.pieces import build_pieces
 from fissile.passes.split.plan import Expressible, Plan, plan_split
 from fissile.passes.split.record import record_cuts
@@ -24,6 +25,7 @@ def split(
     one of its pieces. Raises `InputError` if a split cuts nothing.
     """
     for request in splits:
+        graph = separate_groups(graph, request)
         plan = plan_split(graph, request, lanes, expressible)
         if not plan.runs and not plan.folds:
             raise InputError(_nothing_to_cut(plan))

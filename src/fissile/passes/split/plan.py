@@ -54,7 +54,7 @@ class Plan:
 
 def plan_split(graph: Graph, split: Split, lanes: int, expressible: Expressible | None) -> Plan:
     """Plans again without the nodes whose pieces `expressible` refuses, until it refuses none."""
-    chosen, found = _chosen(graph, split), trace_axis(graph, split.axis)
+    chosen, found = chosen_nodes(graph, split), trace_axis(graph, split.axis)
     refused: dict[Node, str] = {}
     while True:
         plan = _plan(graph, split, lanes, [node for node in chosen if node not in refused], found)
@@ -64,7 +64,7 @@ def plan_split(graph: Graph, split: Split, lanes: int, expressible: Expressible 
         refused |= more
 
 
-def _chosen(graph: Graph, split: Split) -> list[Node]:
+def chosen_nodes(graph: Graph, split: Split) -> list[Node]:
     if split.nodes is None:
         return list(graph.nodes)
     chosen: set[Node] = set()

@@ -62,6 +62,11 @@ def test_any_tensor_can_be_an_output():
     assert_written_same(b.build(outputs))
 
 
+def test_the_maximum_of_nothing_is_its_own_types_lowest():
+    b = Builder()
+    assert_written_same(b.build(b.reduce("max", b.input("x", (2, 0), "int8"), 1)))
+
+
 def test_what_onnx_lacks_is_refused_by_name():
     @dataclass(frozen=True)
     class Exotic(Op):

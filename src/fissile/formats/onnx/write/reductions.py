@@ -84,6 +84,8 @@ def _pool(out: Emitter, kind: str, op: Pool, x: Tensor, fill: float, **more: int
 
 @writes(Reduce)
 def reduce(out: Emitter, op: Reduce, x: Value) -> Tensor:
+    if not x.type.size:
+        return out.tensor(op.evaluate(np.empty(x.shape, x.dtype)))
     source, keepdims = out.cast(x, computable(x.dtype)), int(op.keep_dims)
     if op.kind.gives_index:
         ties = {"axis": op.axes[0], "keepdims": keepdims, "select_last_index": int(op.last)}
@@ -93,7 +95,7 @@ def reduce(out: Emitter, op: Reduce, x: Value) -> Tensor:
     elif op.kind is Reduction.MEAN and x.dtype.kind != "f":
         total = out.op("ReduceSum", source, integers(op.axes), keepdims=keepdims)
         total = out.cast(out.cast(total, x.dtype), source.dtype)
-        result = out.op("Div", total, np.array(max(op.count(x.type), 1), source.dtype))
+        result = out.op("Div", total, np.array(op.count(x.type), source.dtype))
     else:
         result = out.op(_REDUCERS[op.kind], source, integers(op.axes), keepdims=keepdims)
     return out.cast(result, x.dtype)
