@@ -8,6 +8,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from fissile.runtime.system import is_private
+
 LIMIT_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
 
@@ -36,11 +38,7 @@ class Cache:
             return None
         try:
             with (self._folder / f"{key}.entry").open("rb") as file:
-                status = os.fstat(file.fileno())
-                # An entry is code that will run, so it must be this user's alone.
-                if hasattr(os, "getuid") and (
-                    status.st_uid != os.getuid() or status.st_mode & 0o22
-                ):
+                if not is_private(os.fstat(file.fileno())):  # it is code, and will be run
                     return None
                 digest, contents = file.read(_DIGEST_BYTES), file.read()
         except OSError:

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from fissile.ir.types import DType
 from fissile.targets.offer import Axes
 
+MOST_OPERANDS = 32
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -1,0 +1,74 @@
+"""The whole pipeline in order: from a traced graph to a program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fissile.ir.graph import Graph, Node
+from fissile.ops.elementwise import Map
+from fissile.options import Options
+from fissile.passes.decompose import decompose
+from fissile.passes.fuse import fuse
+from fissile.passes.hints import apply_hints
+from fissile.passes.layout import assign_layouts
+from fissile.passes.quantized import fold_quantization
+from fissile.passes.simplify import simplify
+from fissile.passes.split import Expressible, split
+from fissile.plan.cost import Resources
+from fissile.plan.placement import Placement, place
+from fissile.plan.planner import make_program
+from fissile.plan.program import Program
+from fissile.plan.storage import is_alias
+from fissile.targets.cpu.layouts import demands
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.target import CPU, Cpu
+from fissile.targets.reference import Reference
+
+
+def transform(
+    graph: Graph, options: Options, lanes: int, expressible: Expressible | None = None
+) -> Graph:
+    """What does not depend on who will run the graph: it could still be written to a file."""
+    graph = apply_hints(graph, options.hints)
+    graph = simplify(fold_quantization(graph))
+    return split(graph, options.splits, lanes, expressible) if options.splits else graph
+
+
+def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
+    """The graph as this machine's kernels will run it."""
+    cpu = Cpu(machine)
+
+    def on_cpu(node: Node) -> bool:
+        return (node.device or options.devices[0]) == CPU and bool(cpu.offers(node))
+
+    def takes_epilogue(node: Node) -> bool:
+        return not is_alias(node) and not isinstance(node.op, Map) and on_cpu(node)
+
+    graph = transform(graph, options, machine.lanes)
+    graph = decompose(
+        graph, lambda node: (node.device or options.devices[0]) != CPU or on_cpu(node)
+    )
+    graph = fuse(graph, takes_epilogue)
+    return assign_layouts(graph, demands)
+
+
+def plan(
+    graph: Graph,
+    options: Options,
+    machine: Machine,
+    symbolic: Mapping[str, frozenset[int]] | None = None,
+) -> Program:
+    """`graph` is optimised. The code will not depend on the sizes of the `symbolic` input axes."""
+    reference, cpus = Reference(), {fixed: Cpu(machine, fixed) for fixed in (False, True)}
+
+    def placed(node: Node, variable: frozenset[int]) -> Placement:
+        # An image's tiles do not depend on its batch.
+        available = [cpus[not variable or (variable == {0} and node.output.rank > 3)], reference]
+        preferred = [
+            target for name in options.devices for target in available if target.name == name
+        ]
+        return place(node, preferred, available)
+
+    return make_program(
+        graph, placed, Resources(options.threads, machine.l2), options.memory, symbolic
+    )

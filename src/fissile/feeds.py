@@ -1,0 +1,103 @@
+"""The caller's arrays, checked against a model and brought into the form that kernels read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fissile.errors import InputError
+from fissile.formats.source import TensorInfo
+from fissile.ir.types import Array, TensorType
+
+
+def take_inputs(feeds: object, declared: Mapping[str, TensorInfo]) -> list[Array]:
+    """In the model's order. An array that is already right is not copied."""
+    if not isinstance(feeds, Mapping):
+        if len(declared) != 1:
+            raise InputError(
+                f"give a dict of the inputs {_names(declared)}, not a {type(feeds).__name__}"
+            )
+        feeds = dict.fromkeys(declared, feeds)
+    if feeds.keys() != declared.keys():
+        missing = [name for name in declared if name not in feeds]
+        unknown = [name for name in feeds if name not in declared]
+        faults = [f"there is no input {_names(unknown)}"] * bool(unknown)
+        faults += [f"the input {name!r} ({_text(declared[name])}) is missing" for name in missing]
+        raise InputError(f"{'; '.join(faults)}. The model takes {_names(declared) or 'no inputs'}")
+    return [_conform(name, feeds[name], info) for name, info in declared.items()]
+
+
+def _conform(name: str, given: object, info: TensorInfo) -> Array:
+    array = given if type(given) is np.ndarray else _as_array(name, given)
+    if array.dtype != info.dtype:
+        array = _convert(name, array, info, is_typed=hasattr(given, "dtype"))
+    if array.ndim + 1 == len(info.shape) and (info.shape[0] == 1 or isinstance(info.shape[0], str)):
+        sizes = zip(array.shape, info.shape[1:], strict=True)
+        if all(isinstance(wanted, str) or size == wanted for size, wanted in sizes):
+            array = array[None]
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+
+
+def _as_array(name: str, given: object) -> Array:
+    try:
+        # A PyTorch tensor must be let go by its graph before NumPy may see it.
+        return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"input {name!r} is no array: {error}") from None
+
+
+def _convert(name: str, array: Array, info: TensorInfo, is_typed: bool) -> Array:
+    """Floats to floats, and integers to integers that hold them. Anything else would be a guess."""
+    have, want = array.dtype.kind, info.dtype.kind
+    if want == "f" and (have == "f" or (have in "iu" and not is_typed)):
+        with np.errstate(over="ignore"):
+            return array.astype(info.dtype)
+    # Quantised integers have a scale, so those of another type are not the same numbers.
+    same_meaning = (
+        info.quantization is None or not is_typed or array.dtype.newbyteorder() == info.dtype
+    )
+    if have in "iub" and want in "iub" and same_meaning:
+        converted = array.astype(info.dtype)
+        if np.array_equal(converted, array):
+            return converted
+    came = TensorType(array.shape, array.dtype)
+    raise InputError(f"input {name!r} must be {_text(info)}, but {came} came")
+
+
+def take_outputs(
+    out: object, types: Mapping[str, TensorType], inputs: Sequence[Array]
+) -> dict[str, Array]:
+    """The arrays that the caller wants filled, once they are known to be safe to write."""
+    if not isinstance(out, Mapping):
+        raise InputError(f"out must be a dict of arrays for some of {_names(types)}")
+    taken: dict[str, Array] = {}
+    for name, array in out.items():
+        if name not in types:
+            raise InputError(f"there is no output {name!r}. The model gives {_names(types)}")
+        wanted = types[name]
+        if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (
+            wanted.shape,
+            wanted.dtype,
+        ):
+            came = (
+                TensorType(array.shape, array.dtype)
+                if isinstance(array, np.ndarray)
+                else type(array).__name__
+            )
+            raise InputError(f"out[{name!r}] must be an array of {wanted}, but {came} came")
+        if not (array.flags.c_contiguous and array.flags.aligned and array.flags.writeable):
+            raise InputError(f"out[{name!r}] must be writeable and C-contiguous")
+        if any(np.may_share_memory(array, other) for other in (*inputs, *taken.values())):
+            raise InputError(f"out[{name!r}] shares memory with an input or another output")
+        taken[name] = array
+    return taken
+
+
+def _names(names: Mapping[str, object] | Sequence[object]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _text(info: TensorInfo) -> str:
+    return f"{info.dtype.name}[{'x'.join(map(str, info.shape))}]"

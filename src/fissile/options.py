@@ -1,0 +1,81 @@
+"""The choices that a user makes, checked once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+
+from fissile.errors import DeviceError, InputError, UnsupportedError
+from fissile.passes.split import Split, parse_splits
+from fissile.runtime.pool import MOST_THREADS
+from fissile.runtime.system import usable_cores
+from fissile.sizes import Budget, parse_budget
+from fissile.targets.cpu.target import CPU
+from fissile.targets.reference import Reference
+
+DEVICES = (CPU, Reference.name)
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int = 1
+    memory: Budget = None
+    splits: tuple[Split, ...] = ()
+    devices: tuple[str, ...] = (CPU,)
+    hints: Mapping[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def checked(
+        threads: object = None,
+        memory: object = None,
+        split: str | Split | Iterable[Split] | None = None,
+        devices: str | Iterable[str] | None = None,
+        hints: Mapping[str, str] | None = None,
+        precision: str = "f32",
+        tune: bool = False,
+    ) -> Options:
+        if precision not in ("f32", "bf16"):
+            raise InputError(f'precision is {precision!r}; it may be "f32" or "bf16"')
+        if precision != "f32" or tune or split == "auto":
+            asked = (
+                "tune=True" if tune else 'split="auto"' if split == "auto" else 'precision="bf16"'
+            )
+            raise UnsupportedError(f"{asked} is not available in this version")
+        if not isinstance(hints or {}, Mapping) or not all(isinstance(k, str) for k in hints or {}):
+            raise InputError(f"hints must map node names to devices, not be {hints!r}")
+        options = Options(
+            _threads(threads),
+            parse_budget(memory),
+            () if split is None else parse_splits(split),
+            _devices(devices),
+            dict(hints or {}),
+        )
+        named = [*options.devices, *options.hints.values()]
+        for device in [*named, *(name for cut in options.splits for name in cut.devices or ())]:
+            if device not in DEVICES:
+                raise DeviceError(f"there is no device {device!r}; there are {', '.join(DEVICES)}")
+        return options
+
+
+def _threads(threads: object) -> int:
+    if threads is None:
+        return min(usable_cores(), MOST_THREADS)
+    if (
+        isinstance(threads, bool)
+        or not isinstance(threads, Integral)
+        or not 1 <= int(threads) <= MOST_THREADS
+    ):
+        raise InputError(
+            f"threads is {threads!r}; it must be a whole number from 1 to {MOST_THREADS}"
+        )
+    return int(threads)
+
+
+def _devices(devices: str | Iterable[str] | None) -> tuple[str, ...]:
+    if devices is None:
+        return (CPU,)
+    names = devices.split(",") if isinstance(devices, str) else devices
+    if not isinstance(names, Iterable) or not (found := tuple(str(name).strip() for name in names)):
+        raise InputError(f"devices is {devices!r}; it must list some of {', '.join(DEVICES)}")
+    return found

@@ -1,0 +1,83 @@
+"""Facts about axes that spread through a graph along its access maps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from fissile.ir.access import Broadcast, Follows, Reduced
+from fissile.ir.graph import Node, Value
+from fissile.ir.types import TensorType
+from fissile.targets.offer import Axes, Offer
+
+
+def _links(node: Node, position: int) -> Iterator[tuple[int, int]]:
+    """Each input axis that runs along an output axis, with that axis."""
+    for axis, rule in enumerate(node.access[position]):
+        if isinstance(rule, Follows) and not isinstance(rule, Broadcast):
+            yield axis, rule.axis
+
+
+def _through(axes: Axes, links: Mapping[int, int]) -> Axes:
+    return Axes(*(None if axis is None else links.get(axis) for axis in axes))
+
+
+def assign_axes(nodes: Sequence[Node], offers: Mapping[Node, Offer]) -> dict[Value, Axes]:
+    """Batch, rows, columns and channels for every output. Kernels that care set their neighbours'."""
+    found: dict[Value, Axes] = {}
+
+    def adopt(value: Value, axes: Axes) -> None:
+        if value not in found and axes.rows is not None:
+            found[value] = axes
+
+    for node in nodes:
+        if node in offers and (declared := offers[node].axes) is not None:
+            found[node.output] = declared
+        for position, value in enumerate(node.inputs):
+            if value in found:
+                adopt(node.output, _through(found[value], dict(_links(node, position))))
+    for node in reversed(nodes):
+        axes = found.setdefault(node.output, _by_order(node.output.type))
+        for position, value in enumerate(node.inputs):
+            if value.constant is None:
+                adopt(value, _through(axes, {out: axis for axis, out in _links(node, position)}))
+    for node, offer in offers.items():
+        axes = found[node.output]
+        if offer.axes is None and not any(a is not None and offer.granule[a] for a in axes[1:]):
+            axes = _by_order(node.output.type, offer.granule)
+        found[node.output] = _through(axes, {a: a for a, size in enumerate(offer.granule) if size})
+    return found
+
+
+def _by_order(type: TensorType, granule: Sequence[int] | None = None) -> Axes:
+    axes = [a for a in type.order if type.shape[a] > 1 and (granule is None or granule[a])]
+    channels = axes.pop() if axes and axes[-1] == type.order[-1] else None
+    batch = axes.pop(0) if len(axes) > 2 else None
+    rows, columns, *_ = (*axes, None, None)
+    return Axes(batch, rows, columns, channels)
+
+
+def variable_axes(
+    nodes: Sequence[Node], inputs: Mapping[Value, frozenset[int]]
+) -> dict[Value, frozenset[int]]:
+    """The axes whose size may change with the inputs' symbolic ones.
+
+    This only decides which sizes are compiled in. A miss costs a compilation, never an answer.
+    """
+    found = dict(inputs)
+    for node in nodes:
+        changing = [(i, x) for i, x in enumerate(node.inputs) if found.get(x)]
+        if not changing:
+            continue
+        followed = {r.axis for maps in node.access for r in maps if isinstance(r, Follows)}
+        shape, axes = node.output.shape, set()
+        for position, value in changing:
+            for axis in found[value]:
+                rule, is_unit = node.access[position][axis], value.shape[axis] == 1
+                if isinstance(rule, Follows):
+                    axes.add(rule.axis)
+                elif not isinstance(rule, Reduced):
+                    axes |= {
+                        a for a, n in enumerate(shape) if a not in followed and is_unit == (n == 1)
+                    }
+        found[node.output] = frozenset(axes)
+    return found

@@ -1,0 +1,49 @@
+"""What time costs besides arithmetic, in cycles. The figures rank plans; they do not predict times."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fissile.targets.offer import Offer
+
+CALL = 200
+"""The driver's work around one kernel call, and the kernel's start and end."""
+ROW = 1.5
+"""What starting a row costs, in pixels' worth of work."""
+FORK = 2500
+"""Handing a group to other threads, and waiting for the last of them."""
+NEAR, FAR, COLD = 0.015, 0.11, 0.2
+"""For each byte: from L2; from beyond it; of weights, which no run leaves in the cache."""
+RECOMPUTED = 3
+"""How many times work done twice counts. It burns energy for nothing, so near-ties go against it."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int
+    cache: int
+    """Bytes that one core keeps near. 0 where all memory is equally far."""
+
+    def byte_cost(self, footprint: Any) -> Any:
+        """For data that is used again after `footprint` bytes have gone by."""
+        if not self.cache:
+            return NEAR
+        missed = np.minimum(np.maximum(footprint / self.cache - 0.65, 0) / 0.7, 1)
+        return NEAR + (FAR - NEAR) * missed
+
+    def with_weights(self, cycles: Any, weight_bytes: Any) -> Any:
+        """Kernels fetch weights ahead, so the slower of the two hides most of the other."""
+        fetch = weight_bytes * (COLD if self.cache else 0)
+        return np.maximum(cycles, fetch) + 0.3 * np.minimum(cycles, fetch)
+
+    def quickest(self, offers: tuple[Offer, ...]) -> Offer:
+        if len(offers) == 1:
+            return offers[0]
+        return min(offers, key=lambda offer: self.with_weights(offer.cycles, offer.weight_bytes))
+
+
+def leanest(offers: tuple[Offer, ...]) -> Offer:
+    return min(offers, key=lambda offer: (offer.scratch, offer.cycles))

@@ -1,0 +1,189 @@
+"""A graph laid out in time: its nodes in order, the buffers they use, and what each reads of others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import prod
+
+from fissile.ir.access import AxisMap, Bounds, Follows, Window
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.types import TensorType
+from fissile.ops.move import Concat
+from fissile.plan.axes import assign_axes
+from fissile.plan.order import execution_order
+from fissile.plan.placement import Placement
+from fissile.plan.storage import Storage, is_alias
+from fissile.targets.offer import COLUMNS, ROWS, Axes, Offer
+
+STREAMED = range(COLUMNS + 1)
+"""The roles along which a group of nodes is cut: batch, rows and columns."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The memory of one root tensor, and of all that are views of it."""
+
+    root: Value
+    type: TensorType
+    in_arena: bool
+    first: int
+    last: int
+    """The positions of the first unit that touches it, and of the last."""
+    axes: Axes = field(default_factory=Axes)
+    can_roll: bool = True
+    """Whether every view of it keeps its batch, rows and columns, so that a part can stand for it."""
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.type.nbytes if self.in_arena else 0
+
+    def extent(self, role: int) -> int:
+        axis = self.axes[role]
+        return 1 if axis is None else self.type.shape[axis]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """What a part of one unit's output needs of an earlier unit's, for each streamed role."""
+
+    source: int
+    reader: int
+    bounds: tuple[Bounds, ...]
+
+
+@dataclass(eq=False)
+class Unit:
+    node: Node
+    placement: Placement | None
+    """None for an alias, which runs nothing."""
+    axes: Axes
+    buffer: Buffer
+    edges: list[Edge] = field(default_factory=list)
+    readers: list[Edge] = field(default_factory=list)
+    escapes: bool = False
+    """Whether its output must be whole however the units are grouped."""
+
+    @property
+    def offers(self) -> tuple[Offer, ...]:
+        return self.placement.offers if self.placement else ()
+
+    def extent(self, role: int) -> int:
+        axis = self.axes[role]
+        return 1 if axis is None else self.node.output.shape[axis]
+
+    def granule(self, offer: Offer | None, role: int) -> int:
+        axis = self.axes[role]
+        return 1 if axis is None or offer is None else offer.granule[axis] or self.extent(role)
+
+    @property
+    def pixels(self) -> int:
+        return prod(self.extent(role) for role in STREAMED)
+
+
+class Flow:
+    def __init__(self, graph: Graph, storage: Storage, place: Callable[[Node], Placement]) -> None:
+        self.graph, self.storage = graph, storage
+        nodes = execution_order(storage.nodes, storage.outputs.values())
+        placements = {node: place(node) for node in nodes if not is_alias(node)}
+        self.axes = assign_axes(nodes, {node: p.offers[0] for node, p in placements.items()})
+        self.buffers: dict[Value, Buffer] = {}
+        """For each tensor that is not a constant."""
+        self.shifts: dict[Value, int] = {}
+        """The row of its buffer at which each tensor starts."""
+        self.units: list[Unit] = []
+        self._external = {*graph.inputs, *storage.outputs.values()}
+        self._positions: dict[Value, int] = {}
+        for node in nodes:
+            self._add(node, placements.get(node))
+
+    def _add(self, node: Node, placement: Placement | None) -> None:
+        position = len(self.units)
+        for value in (*node.inputs, node.output):
+            if value.constant is None:
+                self._buffer(value, position).last = position
+        unit = Unit(node, placement, self.axes[node.output], self.buffers[node.output])
+        unit.escapes = node.output in self._external or node.output.type.size == 0
+        for value, maps in zip(node.inputs, node.access, strict=True):
+            if value in self._positions:
+                source = self.units[self._positions[value]]
+                bounds = tuple(_bounds(source, unit, maps, role) for role in STREAMED)
+                unit.edges.append(Edge(self._positions[value], position, bounds))
+                source.readers.append(unit.edges[-1])
+                # A kernel takes a ring only along its own rows, and a crop would leave one.
+                if placement and not bounds[ROWS].scale:
+                    source.buffer.can_roll &= source.extent(ROWS) == source.buffer.extent(ROWS)
+                # The parts of such a concat would each have to start at their own row.
+                source.escapes |= isinstance(node.op, Concat) and node.op.axis in unit.axes[:3]
+        self._positions[node.output] = position
+        self.units.append(unit)
+
+    def _buffer(self, value: Value, position: int) -> Buffer:
+        if value not in self.buffers:
+            root, views = self.storage.path(value)
+            if root not in self.buffers:
+                type, axes = self.storage.root_type(root), self.axes.get(root, Axes())
+                self.buffers[root] = Buffer(
+                    root, type, root not in self._external, position, 0, axes
+                )
+            buffer = self.buffers[value] = self.buffers[root]
+            followed = _follow(buffer, [view.access(source)[0] for source, view in views])
+            own = _wide(self.axes.get(value, Axes()), value.shape)
+            buffer.can_roll &= buffer.in_arena and followed is not None and followed[0] == own
+            self.shifts[value] = followed[1] if followed else 0
+        return self.buffers[value]
+
+    def overwritten(self, position: int, offer: Offer) -> Buffer | None:
+        """A buffer that dies in this unit, and that its output can take over."""
+        node, mine = self.units[position].node, self.units[position].buffer
+        for operand in sorted(offer.in_place):
+            value = node.inputs[operand]
+            buffer = self.buffers.get(value)
+            if buffer is None or buffer.root is not value or mine.root is not node.output:
+                continue
+            sharing = [i for i, x in enumerate(node.inputs) if self.buffers.get(x) is buffer]
+            if (
+                buffer.in_arena
+                and mine.in_arena
+                and buffer.last == position
+                and all(i in offer.in_place and node.inputs[i] is value for i in sharing)
+                and _footprint(buffer.type) == _footprint(mine.type)
+            ):
+                return buffer
+        return None
+
+
+def _footprint(type: TensorType) -> object:
+    return type.shape, type.strides, type.dtype.itemsize
+
+
+def _wide(axes: Axes, shape: Sequence[int]) -> list[int | None]:
+    return [axis if axis is not None and shape[axis] > 1 else None for axis in axes[:3]]
+
+
+def _follow(
+    buffer: Buffer, views: Sequence[Sequence[AxisMap]]
+) -> tuple[list[int | None], int] | None:
+    """Where the buffer's streamed axes end up after some views, and the shift along its rows."""
+    axes, shift = _wide(buffer.axes, buffer.type.shape), 0
+    for maps in views:
+        for role, axis in enumerate(axes):
+            if axis is not None:
+                rule = maps[axis]
+                if not isinstance(rule, Window) or rule.stride != 1:
+                    return None
+                axes[role] = rule.axis
+                shift -= rule.before if role == ROWS else 0
+    return axes, shift
+
+
+def _bounds(source: Unit, reader: Unit, maps: Sequence[AxisMap], role: int) -> Bounds:
+    axis, extent = source.axes[role], source.extent(role)
+    rule = None if axis is None else maps[axis]
+    if (
+        isinstance(rule, Follows)
+        and rule.axis == reader.axes[role]
+        and reader.node.output.type.size
+    ):
+        return rule.bounds(extent)
+    return Bounds(0, 1, 0, 0, 0, extent)

@@ -1,0 +1,53 @@
+"""The plan, for people and their programs. Field names are the keys of `fissile inspect --json`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fissile.ir.graph import Cut, Graph
+from fissile.passes.layout import LayoutCopy, layout_copies
+from fissile.plan.program import Program
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel, and the nodes of the model whose work it does."""
+
+    nodes: tuple[str, ...]
+    target: str
+    kernel: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    arena_bytes: int
+    """All that a run writes, apart from the caller's outputs."""
+    weight_bytes: int
+    macs: int
+    """Of the direct algorithm, with the halos that are computed twice."""
+    macs_uncut: int
+    steps: tuple[Step, ...]
+    cuts: tuple[Cut, ...]
+    transposes: tuple[LayoutCopy, ...]
+
+
+def make_report(graph: Graph, program: Program) -> Report:
+    """`graph` is the one that was planned."""
+    return Report(
+        arena_bytes=program.arena_bytes,
+        weight_bytes=sum(weights.nbytes for weights in program.weights),
+        macs=sum(stage.macs for stage in program.stages),
+        macs_uncut=graph.macs - sum(cut.added_macs for cut in graph.cuts),
+        steps=tuple(_steps(program)),
+        cuts=graph.cuts,
+        transposes=tuple(layout_copies(graph)),
+    )
+
+
+def _steps(program: Program) -> Iterator[Step]:
+    for group in program.groups:
+        for stage in group.stages:
+            if (offer := stage.pace.offer) is not None:
+                yield Step(stage.node.names, group.target, offer.name, stage.reason)

@@ -1,0 +1,160 @@
+"""Which tensors share memory. Views and concats move nothing: where they would have to, a copy does.
+
+A tensor either is the root of a buffer, or is a view of another tensor. Views point forward (a slice
+lives in its input) or backward (a concat's input lives in the concat, and so does whatever was only
+transposed or reshaped on its way there, or on its way into the caller's output).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.op import View
+from fissile.ir.types import TensorType
+from fissile.ops.elementwise import Map
+from fissile.ops.move import Concat
+from fissile.ops.views import Slice
+from fissile.targets.reference import Reference
+
+
+def is_alias(node: Node) -> bool:
+    """Whether the node needs no kernel."""
+    moves_nothing = isinstance(node.op, View | Concat) and node.device != Reference.name
+    return moves_nothing or node.output.type.size == 0
+
+
+@dataclass
+class Storage:
+    nodes: list[Node] = field(default_factory=list)
+    """The graph's nodes and the copies, in order. `Value.producer` does not know of the copies."""
+    outputs: dict[str, Value] = field(default_factory=dict)
+    """Each is the root of the caller's row-major buffer."""
+    parents: dict[Value, tuple[Value, View]] = field(default_factory=dict)
+    _row_major: set[Value] = field(default_factory=set)
+
+    def path(self, value: Value) -> tuple[Value, list[tuple[TensorType, View]]]:
+        """The root, and the views that lead from it to `value`, each with its input's type."""
+        views = []
+        while value in self.parents:
+            value, view = self.parents[value]
+            views.append((value.type, view))
+        return value, views[::-1]
+
+    def root_type(self, root: Value) -> TensorType:
+        return root.type.with_order(()) if root in self._row_major else root.type
+
+    def locate(
+        self, value: Value, root_strides: tuple[int, ...] | None = None
+    ) -> tuple[int, tuple[int, ...]]:
+        """Offset and strides in elements, where the root is dense or has these strides."""
+        root, views = self.path(value)
+        offset, strides = 0, root_strides or self.root_type(root).strides
+        for source, view in views:
+            found = view.locate(source, strides)
+            assert found is not None
+            offset, strides = offset + found[0], found[1]
+        return offset, strides
+
+
+def assign_storage(graph: Graph) -> Storage:
+    storage = Storage()
+    homes = _Homes(storage)
+    finals: list[Node] = []
+    for name, value in graph.outputs.items():
+        target = Value(name, value.type.with_order(()))
+        storage.outputs[name] = homes.settle(value, target.type.strides, None, finals)
+    backward = finals[::-1]
+    for node in reversed(graph.nodes):
+        copies: list[Node] = []
+        if isinstance(node.op, Concat) and is_alias(node) and node.output.type.size:
+            node = replace(node, inputs=homes.settle_parts(node, node.op, copies))
+        backward += [node, *copies]
+    for node in reversed(backward):
+        storage.nodes += _with_source(storage, node) if homes.is_forward_view(node) else [node]
+    return storage
+
+
+class _Homes:
+    """Moves tensors into the buffers where they are wanted, from the outputs backward."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def _has_home(self, value: Value) -> bool:
+        return value in self._storage.parents or value in self._storage._row_major
+
+    def is_forward_view(self, node: Node) -> bool:
+        return isinstance(node.op, View) and is_alias(node) and not self._has_home(node.output)
+
+    def settle_parts(self, node: Node, op: Concat, copies: list[Node]) -> tuple[Value, ...]:
+        strides, rank, parts = self._storage.locate(node.output)[1], node.output.rank, []
+        for value, start in zip(node.inputs, op.starts(node.types), strict=True):
+            starts = tuple(start if axis == op.axis else 0 for axis in range(rank))
+            home = (node.output, Slice(starts, value.shape, (1,) * rank))
+            parts.append(self.settle(value, strides, home, copies, node.names))
+        return tuple(parts)
+
+    def settle(
+        self,
+        value: Value,
+        strides: tuple[int, ...],
+        home: tuple[Value, View] | None,
+        copies: list[Node],
+        names: tuple[str, ...] = (),
+    ) -> Value:
+        """`value` or a copy of it, living in `home`, or with None in the caller's buffer."""
+        chain = self._chain(value, strides)
+        if chain is None:
+            names = names or (value.producer.names if value.producer else (value.name,))
+            reason = "copied into " + ("a concat" if home else "the caller's output")
+            order = home[0].type.order if home else ()
+            copies.append(_copy(value, value.type.with_order(order), names, reason))
+            value, chain = copies[-1].output, {}
+        self._storage.parents.update(chain)
+        if home is None:
+            self._storage._row_major.add(value)
+        else:
+            self._storage.parents[value] = home
+        return value
+
+    def _chain(
+        self, value: Value, strides: tuple[int, ...]
+    ) -> dict[Value, tuple[Value, View]] | None:
+        """The backward views that let the producer of `value` write with these strides."""
+        chain: dict[Value, tuple[Value, View]] = {}
+        while (node := value.producer) is not None and not self._has_home(value):
+            if not (isinstance(node.op, View) and is_alias(node)):
+                return chain if _same_innermost(value.type, strides) else None
+            inverse = node.op.inverse(node.types[0])
+            found = inverse and inverse.locate(value.type, strides)
+            if inverse is None or found is None:
+                return None
+            chain[node.inputs[0]] = (value, inverse)
+            value, strides = node.inputs[0], found[1]
+        return None
+
+
+def _same_innermost(wanted: TensorType, strides: tuple[int, ...]) -> bool:
+    """Whether these strides keep the axis that the layout pass put innermost, for vectors."""
+    axes = [axis for axis in wanted.order if wanted.shape[axis] > 1]
+    return not axes or min(axes, key=lambda axis: abs(strides[axis])) == axes[-1]
+
+
+def _with_source(storage: Storage, node: Node) -> list[Node]:
+    """Makes a view live in its input or, if no strides can express it, in a row-major copy."""
+    assert isinstance(node.op, View)
+    (source,), view, copies = node.inputs, node.op, []
+    if view.locate(source.type, storage.locate(source)[1]) is None:
+        reason = "a reshape needs its input in the model's own order"
+        copies.append(_copy(source, source.type.with_order(()), node.names, reason))
+        source = copies[0].output
+        node = replace(node, inputs=(source,))
+    storage.parents[node.output] = (source, view)
+    return [*copies, node]
+
+
+def _copy(source: Value, type: TensorType, names: tuple[str, ...], reason: str) -> Node:
+    result = Value(source.name, type)
+    result.producer = Node(Map.copy(source.type), (source,), result, names, reason=reason)
+    return result.producer

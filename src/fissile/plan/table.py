@@ -1,0 +1,144 @@
+"""A run of CPU groups as one table of words, which `plan/driver.py` interprets.
+
+Records refer to each other by position in the table. Nothing in it is an address, and its size
+depends on the number of nodes, not on the size of the image.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from fissile.plan.program import Group, Operand, Space, Stage
+from fissile.targets.cpu.frame import Kernel
+from fissile.targets.cpu.signature import Layout, Signature
+
+
+class GroupField(IntEnum):
+    """The table starts with the number of groups, and then their records."""
+
+    STAGES = 0
+    STAGE_COUNT = 1
+    TASKS = 2
+    WORKERS = 3
+    WORKER_OFFSET = 4
+    WORKER_BYTES = 5
+    STEPS = 6
+    COUNTS = 10
+    SIZE = 14
+
+
+class StageField(IntEnum):
+    KERNEL = 0
+    """Its position in `Table.kernels`, or -1 for an alias."""
+    SIZES = 1
+    OPERANDS = 2
+    OPERAND_COUNT = 3
+    EDGES = 4
+    EDGE_COUNT = 5
+    BAND = 6
+    GRANULE = 7
+    IN_STEP = 8
+    OWNER = 9
+    """`Rolling.owner` of its output, or -1."""
+    EXTENTS = 10
+    SIZE = 14
+
+
+class OperandField(IntEnum):
+    SPACE = 0
+    INDEX = 1
+    OFFSET = 2
+    ROLLING = 3
+    """The position of its `RollingField` record, or 0."""
+    SIZE = 4
+
+
+class RollingField(IntEnum):
+    OWNER = 0
+    ROWS = 1
+    SHIFT = 2
+    STRIDES = 3
+
+
+class EdgeField(IntEnum):
+    SOURCE = 0
+    BOUNDS = 1
+    """Three `Bounds`."""
+    SIZE = 19
+
+
+@dataclass
+class Table:
+    words: list[int] = field(default_factory=list)
+    kernels: dict[tuple[Kernel, Signature], int] = field(default_factory=dict)
+    stages: dict[int, Stage] = field(default_factory=dict)
+    """By the position of their records, which is how the driver names one that faulted."""
+
+    def _add(self, *records: Iterable[int]) -> int:
+        start = len(self.words)
+        for record in records:
+            self.words += record
+        return start
+
+    def _group(self, group: Group) -> list[int]:
+        records = [self._stage(stage) for stage in group.stages]
+        start = self._add(*records)
+        self.stages |= {start + i * StageField.SIZE: s for i, s in enumerate(group.stages)}
+        head = [start, len(records), group.tasks, group.workers]
+        return [*head, group.worker_offset, group.worker_bytes, *group.steps, *group.counts]
+
+    def _stage(self, stage: Stage) -> list[int]:
+        edges = [[source, *(n for b in bounds for n in b)] for source, bounds in stage.edges]
+        pace, output = stage.pace, stage.output
+        call, owner = [-1, 0, 0, 0], -1
+        if pace.offer is not None and output is not None:
+            assert isinstance(pace.offer.code, Kernel)
+            views = [*(x for x in stage.inputs if x is not None), output]
+            layouts = tuple(x and x.compiled for x in stage.inputs)
+            assert output.compiled is not None
+            key = (
+                pace.offer.code,
+                Signature(layouts, output.compiled, stage.cut, len(stage.weights)),
+            )
+            operands = [
+                self._operand(x) for x in (*views, *stage.weights, Operand(Space.WORKER, 0, 0))
+            ]
+            sizes = self._add(*(_unknowns(x.layout, x.compiled) for x in views))
+            call = [
+                self.kernels.setdefault(key, len(self.kernels)),
+                sizes,
+                self._add(*operands),
+                len(operands),
+            ]
+            owner = output.rolling.owner if output.rolling else -1
+        return [
+            *call,
+            self._add(*edges),
+            len(edges),
+            pace.band,
+            pace.granule,
+            pace.in_step,
+            owner,
+            *stage.extents,
+        ]
+
+    def _operand(self, operand: Operand) -> list[int]:
+        ring = operand.rolling
+        rolling = self._add([ring.owner, ring.rows, ring.shift, *ring.strides]) if ring else 0
+        return [operand.space.value, operand.index, operand.offset, rolling]
+
+
+def _unknowns(layout: Layout | None, compiled: Layout | None) -> list[int]:
+    assert layout is not None and compiled is not None
+    pairs = zip(layout.numbers, compiled.numbers, strict=True)
+    return [number or 0 for number, known in pairs if known is None]
+
+
+def encode(groups: Sequence[Group]) -> Table:
+    table = Table([len(groups)] + [0] * (len(groups) * GroupField.SIZE))
+    for i, group in enumerate(groups):
+        start = 1 + i * GroupField.SIZE
+        table.words[start : start + GroupField.SIZE] = table._group(group)
+    return table

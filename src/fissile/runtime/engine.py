@@ -1,0 +1,66 @@
+"""What one model's plans share: code, weights, and the arenas and threads that run them."""
+
+from __future__ import annotations
+
+import os
+
+from fissile.ir.types import INT64, Array
+from fissile.plan.driver import CallField
+from fissile.runtime import system
+from fissile.runtime.cache import Cache
+from fissile.runtime.loader import Loader
+from fissile.runtime.pool import Pool
+from fissile.runtime.weights import WeightStore
+from fissile.targets.cpu.machine import Machine
+
+_LISTED = 16
+"""Where the caller's addresses follow the `CallField`s."""
+
+
+class Workspace:
+    """All that one run writes. Runs that overlap in time each have their own."""
+
+    def __init__(self, pool: Pool | None) -> None:
+        self.process = os.getpid()
+        self._pool = pool
+        self.arena: Array = system.allocate(0)
+        self._renew_call(0)
+
+    def _renew_call(self, tensors: int) -> None:
+        memory = system.allocate(8 * (_LISTED + tensors)).view(INT64)
+        self.address, self.call = system.address(memory), memoryview(memory)
+        self.callers = self.call[_LISTED:]
+        self.call[CallField.CALLER] = self.address + 8 * _LISTED
+        self.call[CallField.ARENA] = system.address(self.arena)
+        if self._pool is not None:
+            self.call[CallField.PARALLEL_FOR] = self._pool.parallel_for
+            self.call[CallField.POOL] = self._pool.address
+
+    def reserve(self, arena_bytes: int, tensors: int) -> None:
+        if len(self.arena) < arena_bytes or len(self.callers) < tensors:
+            self.arena = system.allocate(max(arena_bytes, len(self.arena)))
+            self._renew_call(max(tensors, len(self.callers)))
+
+
+class Engine:
+    def __init__(self, machine: Machine, threads: int) -> None:
+        self.machine, self.threads = machine, threads
+        self.loader = Loader(machine, Cache.default())
+        self.weights = WeightStore()
+        self._idle: list[Workspace] = [self._new_workspace()]
+
+    def _new_workspace(self) -> Workspace:
+        return Workspace(Pool(self.threads, self.loader) if self.threads > 1 else None)
+
+    def borrow(self) -> Workspace:
+        """Give it back with `release`."""
+        while True:
+            try:
+                workspace = self._idle.pop()
+            except IndexError:
+                return self._new_workspace()
+            if workspace.process == os.getpid():  # a forked child has none of its parent's threads
+                return workspace
+
+    def release(self, workspace: Workspace) -> None:
+        self._idle.append(workspace)

@@ -1,0 +1,192 @@
+"""A native thread pool. Workers spin briefly between groups, then sleep; none needs the GIL.
+
+Each worker has a slot: one word with the range of tasks that are its own. It takes from that range,
+then from the others'. A slot is empty outside a job, so whatever a late worker takes is a task of
+the job that is running, and a worker that never wakes delays nobody.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from enum import IntEnum
+
+from fissile.ir.types import INT32, INT64, UINT8, Array
+from fissile.runtime import system
+from fissile.runtime.loader import Loader
+from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable
+from fissile.targets.cpu.dsl.control import (
+    atomic,
+    compare_and_swap,
+    flushing_subnormals,
+    relax,
+    shared_load,
+    shared_store,
+)
+from fissile.targets.cpu.machine import Machine
+
+MOST_THREADS = 1024
+_SPINS = 6000
+"""Turns of waiting before a worker sleeps: 0.1 to 0.4 ms, which bridges most layers that it sits out."""
+_BITS = 24
+"""A slot holds the next task, then the end of its range, then how many workers may take from it."""
+
+
+class _Shared(IntEnum):
+    TASK = 0
+    CALL = 1
+    STOP = 2
+    ACQUIRE = 3
+    RELEASE = 4
+    YIELD = 5
+    UNFINISHED = 16
+    WORKERS = 32
+
+
+class _Worker(IntEnum):
+    """Each record has two cache lines to itself."""
+
+    SLOT = 0
+    ASLEEP = 1
+    LOCK = 2
+    SIZE = 16
+
+
+class Pool:
+    """Worker 0 is whoever calls `parallel_for`, one caller at a time."""
+
+    def __init__(self, threads: int, loader: Loader) -> None:
+        def load(make: Callable[[Machine], Code]) -> int:
+            return loader.load(make, lambda: make(loader.machine))
+
+        self.parallel_for = load(_parallel_for)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_ssize_t)
+        serve, stop = signature(load(_serve)), signature(load(_stop))
+        words = system.allocate(8 * (_Shared.WORKERS + threads * _Worker.SIZE)).view(INT64)
+        self.address = system.address(words)
+        # Python's own locks are plain semaphores on every system, and are safe without the GIL.
+        api = ctypes.pythonapi
+        words[_Shared.ACQUIRE] = system.function_address(api.PyThread_acquire_lock)
+        words[_Shared.RELEASE] = system.function_address(api.PyThread_release_lock)
+        words[_Shared.YIELD] = system.yield_function()
+        weakref.finalize(self, _shut_down, stop, words, threads, loader)
+        for worker in range(1, threads):
+            lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))()
+            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+                ("PyThread_acquire_lock", api)
+            )(lock, 1)
+            words[_Shared.WORKERS + worker * _Worker.SIZE + _Worker.LOCK] = lock
+            arguments = (serve, words, worker, lock, loader)
+            threading.Thread(
+                target=_live, args=arguments, name=f"fissile-{worker}", daemon=True
+            ).start()
+
+
+def _live(
+    serve: Callable[[int, int], int], words: Array, worker: int, lock: int, code: Loader
+) -> None:
+    """Holds on to the pool's memory and code for as long as the worker runs in them."""
+    serve(system.address(words), worker)
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))(lock)
+
+
+def _shut_down(stop: Callable[[int, int], int], words: Array, threads: int, code: Loader) -> None:
+    stop(system.address(words), threads)
+
+
+def _record(pool: Pointer, worker: Int) -> Pointer:
+    return pool + (int(_Shared.WORKERS) + worker * int(_Worker.SIZE))
+
+
+def _function(pool: Pointer, field: _Shared) -> Pointer:
+    return pool.code.pointer(pool[field], UINT8)
+
+
+def _has_task(slot: Val) -> Val:
+    mask = 2**_BITS - 1
+    return (slot & mask) < ((slot >> _BITS) & mask)
+
+
+def _wake(pool: Pointer, worker: Int) -> None:
+    code, record = pool.code, _record(pool, worker)
+    asleep = record + _Worker.ASLEEP
+    with code.when(shared_load(asleep).differs(0)), code.when(atomic("xchg", asleep, 0).differs(0)):
+        code.call_void(_function(pool, _Shared.RELEASE), code.pointer(record[_Worker.LOCK], UINT8))
+
+
+def _work(pool: Pointer, me: Int, workers: Val) -> None:
+    """Runs tasks until there is none left to take."""
+    code = pool.code
+    for turn in code.loop(workers):
+        slot = _record(pool, (me + turn) % workers) + _Worker.SLOT
+        seen = Variable(shared_load(slot))
+        with code.repeat_while(lambda: _has_task(seen.value) & (seen.value >> 2 * _BITS > me)):  # noqa: B023
+            with code.when(compare_and_swap(slot, seen.value, seen.value + 1)):
+                call, task = code.pointer(pool[_Shared.CALL], UINT8), seen.value & (2**_BITS - 1)
+                code.call(_function(pool, _Shared.TASK), INT32, 1, call, task, code.index(me))
+                atomic("sub", pool + _Shared.UNFINISHED, 1)
+            seen.value = shared_load(slot)
+
+
+def _parallel_for(machine: Machine) -> Code:
+    code = Code(machine)
+    pool, task, call = (
+        code.pointer_parameter(code.word),
+        code.pointer_parameter(),
+        code.pointer_parameter(),
+    )
+    tasks, workers = code.word_parameter(), code.word_parameter()
+    pool[_Shared.TASK], pool[_Shared.CALL] = task.address(), call.address()
+    pool[_Shared.UNFINISHED] = tasks
+    for back in code.loop(workers):
+        worker = workers - 1 - back
+        start, stop = worker * tasks // workers, (worker + 1) * tasks // workers
+        shared_store(
+            _record(pool, worker) + _Worker.SLOT, start | stop << _BITS | workers << 2 * _BITS
+        )
+        _wake(pool, worker)
+    _work(pool, 0, workers)
+    spins = code.counter(0)
+    with code.repeat_while(lambda: shared_load(pool + _Shared.UNFINISHED).differs(0)):
+        spins.value += 1
+        relax(code)
+        with code.when(spins.value > _SPINS):  # the thread that is behind may need this core
+            code.call_void(_function(pool, _Shared.YIELD))
+    return code
+
+
+def _serve(machine: Machine) -> Code:
+    code = Code(machine)
+    pool, me = code.pointer_parameter(code.word), code.word_parameter()
+    record, idle = _record(pool, me), code.counter(0)
+    asleep, stop = record + _Worker.ASLEEP, pool + _Shared.STOP
+    with flushing_subnormals(code), code.repeat_while(lambda: shared_load(stop).equals(0)):
+        slot = shared_load(record + _Worker.SLOT)
+        idle.value += 1
+        relax(code)
+        with code.when(_has_task(slot)):
+            _work(pool, me, slot >> 2 * _BITS)
+            idle.value = code.index(0)
+        with code.when(idle.value > _SPINS):
+            shared_store(asleep, 1)
+            needed = _has_task(shared_load(record + _Worker.SLOT)) | shared_load(stop).differs(0)
+            # Whoever clears the flag settles it: a waker that does so also releases the lock.
+            woken = Variable(code.index(0))
+            with code.when(needed):
+                woken.value = atomic("xchg", asleep, 0)
+            with code.when(woken.value.equals(0)):
+                lock = code.pointer(record[_Worker.LOCK], UINT8)
+                code.call(_function(pool, _Shared.ACQUIRE), INT32, 1, lock, code.constant(1, INT32))
+            idle.value = code.index(0)
+    return code
+
+
+def _stop(machine: Machine) -> Code:
+    code = Code(machine)
+    pool, threads = code.pointer_parameter(code.word), code.word_parameter()
+    shared_store(pool + _Shared.STOP, 1)
+    for worker in code.loop(1, threads):
+        _wake(pool, worker)
+    return code

@@ -1,0 +1,45 @@
+"""Looks in on a run: how far it is, and where its time went."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import TypeAlias
+
+from fissile.ir.graph import Node
+from fissile.plan.program import Program, Stage
+
+Readings: TypeAlias = Iterable[tuple[Stage, int, int]]
+"""For each stage of a segment: its clock ticks on all threads, and its elements done."""
+
+
+class Watch:
+    def __init__(self, progress: Callable[[float], None] | None = None) -> None:
+        """`progress` is told now and then, during a long run, what share of it is done."""
+        self.seconds: dict[Node, float] = {}
+        """For each step of the last run: its segment's time, shared out by the ticks."""
+        self._progress = progress
+        self._cycles: dict[Node, float] = {}
+        self._shares: dict[Node, float] = {}
+
+    def begin(self, program: Program) -> None:
+        self._cycles = {s.node: s.pace.offer.cycles for s in program.stages if s.pace.offer}
+        self.seconds, self._shares = {}, {}
+
+    def advance(self, readings: Readings) -> None:
+        for stage, _, elements in readings:
+            self._shares[stage.node] = min(elements / max(prod(stage.extents), 1), 1)
+        if self._progress is not None:
+            done = sum(self._cycles[node] * share for node, share in self._shares.items())
+            self._progress(done / max(sum(self._cycles.values()), 1))
+
+    @contextmanager
+    def segment(self, read: Callable[[], Readings]) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        elapsed, readings = time.perf_counter() - began, list(read())
+        total = max(sum(ticks for _, ticks, _ in readings), 1)
+        self.seconds |= {stage.node: elapsed * ticks / total for stage, ticks, _ in readings}
+        self.advance(readings)

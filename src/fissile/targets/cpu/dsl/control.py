@@ -1,0 +1,62 @@
+"""What drivers and thread pools need, and kernels do not: atomics and the processor's modes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fissile.ir.types import BOOL, INT32, INT64
+from fissile.targets.cpu.dsl.code import Code
+from fissile.targets.cpu.dsl.memory import Pointer
+from fissile.targets.cpu.dsl.values import Int, Val, type_text
+
+
+def shared_load(at: Pointer) -> Val:
+    text = f"load atomic {type_text(at.dtype)}, {at} seq_cst, align {at.dtype.itemsize}"
+    return at.code.value(at.dtype, 1, text)
+
+
+def shared_store(at: Pointer, value: Int) -> None:
+    stored = at.code.index(value)
+    at.code.statement(f"store atomic {stored}, {at} seq_cst, align {at.dtype.itemsize}")
+
+
+def atomic(operation: str, at: Pointer, value: Int) -> Val:
+    """LLVM's `atomicrmw`. Returns what was there before."""
+    return at.code.value(at.dtype, 1, f"atomicrmw {operation} {at}, {at.code.index(value)} seq_cst")
+
+
+def compare_and_swap(at: Pointer, expected: Val, new: Val) -> Val:
+    pair = at.code.instruction(f"cmpxchg {at}, {expected}, {new} seq_cst seq_cst")
+    return at.code.value(BOOL, 1, f"extractvalue {{{expected.type}, i1}} {pair}, 1")
+
+
+def _is_arm64(code: Code) -> bool:
+    return code.machine.triple.startswith(("aarch64", "arm64"))
+
+
+def relax(code: Code) -> None:
+    """One turn of a spinning wait: some tens of cycles."""
+    if code.machine.is_x86:
+        code.call_void("llvm.x86.sse2.pause")
+    elif _is_arm64(code):
+        code.call_void("llvm.aarch64.isb", code.constant(15, INT32))
+
+
+@contextmanager
+def flushing_subnormals(code: Code) -> Iterator[None]:
+    """Subnormals cost a hundred times more on some processors. The caller's mode is restored."""
+    if code.machine.is_x86:
+        saved, changed = code.stack(INT32, 1), code.stack(INT32, 1)
+        code.call_void("llvm.x86.sse.stmxcsr", saved)
+        changed[0] = saved[0] | 0x8040
+        code.call_void("llvm.x86.sse.ldmxcsr", changed)
+        yield
+        code.call_void("llvm.x86.sse.ldmxcsr", saved)
+    elif _is_arm64(code):
+        mode = code.call("llvm.aarch64.get.fpcr", INT64, 1)
+        code.call_void("llvm.aarch64.set.fpcr", mode | 1 << 24)
+        yield
+        code.call_void("llvm.aarch64.set.fpcr", mode)
+    else:
+        yield
