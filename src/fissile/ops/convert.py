@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-import ml_dtypes
 import numpy as np
 
 from fissile.ir.access import Access, broadcasting
@@ -37,9 +36,11 @@ class Convert(Op):
 
     def evaluate(self, x: Array) -> Array:
         wide = x.astype(INT64 if "int" in x.dtype.name else FLOAT64)
-        if self.dtype == ml_dtypes.float8_e8m0fnu:
+        if self.dtype.name == "float8_e8m0fnu":
             return self._powers_of_two(wide)
         if self.saturate:
+            import ml_dtypes
+
             largest = float(ml_dtypes.finfo(self.dtype).max)  # type: ignore[no-untyped-call]
             wide = np.asarray(np.clip(wide, -largest, largest))
         return wide.astype(self.dtype)

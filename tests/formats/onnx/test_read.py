@@ -1,6 +1,8 @@
 """What the reader keeps, shares and refuses."""
 
 import contextlib
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -41,6 +43,37 @@ def test_weights_are_not_copied_and_graphs_of_all_sizes_share_them():
     assert first.constant.key == second.constant.key
     assert np.shares_memory(first.array, np.frombuffer(data, "uint8"))
     assert_same(first.array, W.T)
+
+
+def test_an_ordinary_model_does_not_import_the_onnx_package(tmp_path):
+    onnx.save(dense_model(), tmp_path / "model.onnx")
+    script = """if True:
+        import sys
+        from fissile.formats.load import load
+        source = load(sys.argv[1])
+        source.trace({"x": (1, 64)})
+        assert not {"onnx", "ml_dtypes"} & set(sys.modules)
+        import onnx
+        assert isinstance(source.model, onnx.ModelProto)
+    """
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.onnx"], check=True)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint16", "int64", "uint32", "float16", "float64"]
+)
+def test_stored_tensors_are_read_in_both_encodings(dtype, raw):
+    values = (
+        np.array([[0, 1, -7.5], [100, 3, -1]])
+        .astype("float32" if "f" in dtype else int)
+        .astype(dtype)
+    )
+    model = make_model([make_node("Identity", ["w"], ["y"])], {})
+    model.graph.output[0].CopyFrom(info("y", dtype))
+    code = model.graph.output[0].type.tensor_type.elem_type
+    model.graph.initializer.append(onnx.helper.make_tensor("w", code, (2, 3), values, raw))
+    assert_same(run(model, {})["y"], values)
 
 
 def test_nodes_may_come_in_any_order():

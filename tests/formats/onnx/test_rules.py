@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 
-from tests.support.onnx_files import assert_as_peer, one_node
+from tests.support.onnx_files import assert_as_peer, one_node, run, run_peer
 from tests.support.ops import between, flip, pick
 
 COUNT = 25
@@ -308,6 +308,36 @@ def packed_weights(rng):
     zeros = maybe(rng, rng.integers(0, 256, (5, -(-blocks * bits // 8)), "uint8"))
     inputs = normal(rng, 2, 3, depth), packed, normal(rng, 5, blocks), zeros
     return one_node("MatMulNBits", *inputs, K=depth, N=5, bits=bits, block_size=16, **MICROSOFT)
+
+
+@node
+def eight_bit_weights(rng):
+    w, w_scale = (
+        rng.integers(-60, 60, (8, 24), "int8"),
+        rng.random(pick(rng, [1, 24]), "float32") / 50,
+    )
+    w_zero, bias = np.zeros(w_scale.shape, "int8"), normal(rng, 24)
+    x, x_scale, x_zero = rng.integers(0, 256, (2, 5, 8), "uint8"), np.float32(0.01), np.uint8(120)
+    arguments = pick(
+        rng,
+        [
+            ("DynamicQuantizeMatMul", normal(rng, 2, 5, 8), w, w_scale, w_zero, maybe(rng, bias)),
+            ("MatMulIntegerToFloat", x, w, x_scale, w_scale, x_zero, w_zero, maybe(rng, bias)),
+            ("QAttention", x, w, bias, x_scale, w_scale, padding_mask(rng, 5), x_zero, w_zero),
+        ],
+    )
+    heads = {"num_heads": 2} if arguments[0] == "QAttention" else {}
+    return one_node(*arguments, **heads, **MICROSOFT)
+
+
+def test_a_dynamically_quantised_lstm_is_as_near_as_its_8_bit_states_allow():
+    rng = np.random.default_rng(0)
+    w, r = (rng.integers(-60, 60, (2, depth, 20), "int8") for depth in (3, 5))
+    scales = rng.random((2, 20), "float32") / 80, np.zeros((2, 20), "int8")
+    inputs = normal(rng, 4, 2, 3), w, r, normal(rng, 2, 40), None, None, None, None, *scales * 2
+    flags = {"hidden_size": 5, "direction": "bidirectional", **MICROSOFT}
+    model, feeds = one_node("DynamicQuantizeLSTM", *inputs, **flags)
+    np.testing.assert_allclose(run(model, feeds)["y0"], run_peer(model, feeds)["y0"], atol=1 / 128)
 
 
 @pytest.mark.parametrize("generate", NODES, ids=lambda generate: generate.__name__)

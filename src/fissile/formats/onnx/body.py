@@ -10,16 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
 
 from fissile.errors import ModelError, UnsupportedError
 from fissile.formats.onnx.functions import standard_function, standard_schema
 from fissile.formats.onnx.registry import NEWEST_OPSET, Rule, find_rule
+from fissile.formats.onnx.schema import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    OperatorSetIdProto,
+)
 from fissile.formats.onnx.tensors import Stored, read_sparse, read_tensor
 from fissile.ir.types import FLOAT32, INT64, TensorType
 
 MAX_NESTING = 32
-MAX_NODES = 1_000_000
+MAX_NODES = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +170,7 @@ class Parser:
             _check_call(step, rule)
         elif not domain and (schema := standard_schema(op_type, opset)):
             understood = schema.attributes
-            proto = helper.make_node(op_type, step.inputs, step.outputs)
+            proto = NodeProto(op_type=op_type, input=step.inputs, output=step.outputs)
             proto.attribute.extend(given.values())
             step = replace(step, proto=proto)
         else:

@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
-
 from fissile.errors import UnsupportedError
+from fissile.formats.onnx.schema import AttributeProto, FunctionProto, NodeProto
 from fissile.ir.types import TensorType
 
 _REFUSED = frozenset({"Bernoulli", "SequenceMap"})
 """Their bodies need random numbers or sequences."""
 
 
-def standard_schema(op_type: str, opset: int) -> defs.OpSchema | None:
-    """The op's schema, if it has a function body."""
+def standard_schema(op_type: str, opset: int) -> Any:
+    """The op's `OpSchema` if it has a function body, or else None."""
+    from onnx import defs
+
     try:
-        schema = defs.get_schema(op_type, opset)
+        schema: Any = defs.get_schema(op_type, opset)
     except (defs.SchemaError, TypeError):
         return None
-    has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+    has_body = schema.has_function or schema.has_context_dependent_function
     return schema if has_body and op_type not in _REFUSED else None
 
 
@@ -28,11 +29,11 @@ def standard_function(
     node: NodeProto, opset: int, types: Sequence[TensorType | None]
 ) -> tuple[FunctionProto, list[AttributeProto]]:
     """The body for a node with inputs of these types, and its attributes, defaults first."""
-    schema: Any = defs.get_schema(node.op_type, opset)  # Its stubs lack the function bodies.
+    schema = standard_schema(node.op_type, opset)
     if schema.has_context_dependent_function:
         version = _nearest(schema.context_dependent_function_opset_versions, opset)
         data = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), [_type_proto(x).SerializeToString() for x in types]
+            version, node.SerializeToString(), [_serialized(x) for x in types]
         )
     else:
         version = _nearest(schema.function_opset_versions, opset)
@@ -52,7 +53,10 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _type_proto(type: TensorType | None) -> TypeProto:
+def _serialized(type: TensorType | None) -> bytes:
+    from onnx import helper
+
     if type is None:
-        return TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), type.shape)
+        return b""
+    code = helper.np_dtype_to_tensor_dtype(type.dtype)
+    return bytes(helper.make_tensor_type_proto(code, type.shape).SerializeToString())

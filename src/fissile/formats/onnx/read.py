@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import ValueInfoProto
 
 from fissile.errors import InputError, ModelError, UnsupportedError
 from fissile.formats.onnx.body import Parser, read_opsets
+from fissile.formats.onnx.schema import ValueInfoProto
 from fissile.formats.onnx.tensors import element_type, working_type
 from fissile.formats.onnx.tracer import Tracer
 from fissile.formats.onnx.wire import parse_model

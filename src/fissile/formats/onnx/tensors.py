@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from fissile.errors import ModelError, UnsupportedError
+from fissile.formats.onnx.schema import SparseTensorProto, TensorProto
 from fissile.ir.constant import SMALL_BYTES, Constant
 from fissile.ir.types import FLOAT32, Array, DType, TensorType
 
@@ -17,9 +17,21 @@ MAX_CONSTANT_BYTES = 8 << 30
 MAX_RANK = 32
 
 _REFUSED = (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
-_HALVES = frozenset(
-    helper.tensor_dtype_to_np_dtype(code) for code in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-)
+_NATIVE: dict[int, tuple[str, str]] = {
+    TensorProto.BOOL: ("bool", "int32_data"),
+    TensorProto.INT8: ("int8", "int32_data"),
+    TensorProto.INT16: ("int16", "int32_data"),
+    TensorProto.INT32: ("int32", "int32_data"),
+    TensorProto.INT64: ("int64", "int64_data"),
+    TensorProto.UINT8: ("uint8", "int32_data"),
+    TensorProto.UINT16: ("uint16", "int32_data"),
+    TensorProto.UINT32: ("uint32", "uint64_data"),
+    TensorProto.UINT64: ("uint64", "uint64_data"),
+    TensorProto.FLOAT16: ("float16", "int32_data"),
+    TensorProto.FLOAT: ("float32", "float_data"),
+    TensorProto.DOUBLE: ("float64", "double_data"),
+}
+"""The types that need no import of `onnx`, each with the field that holds it if it is not raw."""
 
 
 def element_type(code: int) -> DType:
@@ -27,6 +39,10 @@ def element_type(code: int) -> DType:
     if code in _REFUSED:
         name = TensorProto.DataType.Name(code).lower()
         raise UnsupportedError(f"tensors of type {name} are not supported")
+    if code in _NATIVE:
+        return np.dtype(_NATIVE[code][0])
+    from onnx import helper
+
     try:
         return np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
@@ -35,7 +51,7 @@ def element_type(code: int) -> DType:
 
 def working_type(dtype: DType) -> DType:
     """The type that is computed in: float32 for the 16-bit floats."""
-    return FLOAT32 if dtype in _HALVES else dtype
+    return FLOAT32 if dtype.type.__name__ in ("float16", "bfloat16") else dtype
 
 
 def is_native(dtype: DType) -> bool:
@@ -71,7 +87,10 @@ def read_tensor(tensor: TensorProto, folder: Path | None, raw: memoryview | None
     if tensor.data_location == TensorProto.EXTERNAL:
         raw = _external_data(tensor, folder)
     if raw is None or not is_native(dtype) or stored.nbytes <= SMALL_BYTES:
-        return Stored.of(_decode(tensor, raw))
+        try:
+            return Stored.of(_decode(tensor, raw))
+        except (ValueError, TypeError, IndexError):
+            raise ModelError(f"the data of the tensor {tensor.name!r} is not {stored}") from None
     if len(raw) != stored.nbytes:
         raise ModelError(f"the tensor {tensor.name!r} is {stored}, but has {len(raw)} bytes")
     array = np.frombuffer(raw, dtype.newbyteorder("<")).reshape(stored.shape)
@@ -102,13 +121,19 @@ def _checked_type(shape: tuple[int, ...], dtype: DType, name: str) -> TensorType
 
 
 def _decode(tensor: TensorProto, raw: memoryview | None) -> Array:
-    name = tensor.name
-    if raw is not None:
-        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(raw))
-    try:
-        return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, IndexError) as error:
-        raise ModelError(f"the data of the tensor {name!r} does not suit it: {error}") from None
+    data = tensor.raw_data if raw is None else bytes(raw)
+    if tensor.data_type not in _NATIVE:
+        from onnx import numpy_helper
+
+        whole = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        return numpy_helper.to_array(tensor if raw is None else whole)
+    name, field = _NATIVE[tensor.data_type]
+    if data:
+        flat = np.frombuffer(data, np.dtype(name).newbyteorder("<"))
+    else:
+        listed = np.array(getattr(tensor, field), field.removesuffix("_data"))
+        flat = listed.astype(np.uint16).view(name) if name == "float16" else listed
+    return flat.astype(name).reshape(tuple(tensor.dims))
 
 
 def _external_data(tensor: TensorProto, folder: Path | None) -> memoryview:

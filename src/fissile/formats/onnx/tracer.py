@@ -88,7 +88,8 @@ class Tracer(Builder):
         """A list that is an attribute in some opsets and an input in others."""
         if not isinstance(value, Value):
             return tuple(value)
-        require(value.dtype.kind in "iu", f"{value.name!r} must hold integers, not {value.dtype}")
+        if value.dtype.kind not in "iu":
+            raise ModelError(f"{value.name!r} must hold integers, not {value.dtype}")
         return tuple(self.known(value).ravel().tolist())
 
     def number(self, value: Value | float) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial, reduce
 
+from fissile.errors import ModelError
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tensors import (
     is_native,
@@ -75,7 +76,8 @@ def _variadic(fn: Fn, b: Tracer, first: Value, *rest: Value) -> Value:
 
 def _apply(fn: Fn, b: Tracer, *inputs: Value) -> Value:
     dtype = inputs[0].dtype
-    require(dtype.kind in ("biu" if fn in _BITWISE else "biuf"), f"it cannot take {dtype}")
+    if dtype.kind not in ("biu" if fn in _BITWISE else "biuf"):
+        raise ModelError(f"it cannot take {dtype}")
     return b.map(partial(call, fn), *inputs)
 
 

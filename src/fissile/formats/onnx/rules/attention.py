@@ -41,7 +41,7 @@ def _hidden(b: Tracer, mask: Value, shape: Shape) -> Value:
     return b.map(lambda v: v <= 0, b.reshape(mask, (mask.shape[0], 1, -1, mask.shape[-1])))
 
 
-def attend(
+def _attend(
     b: Tracer,
     q: Value,
     k: Value,
@@ -87,10 +87,27 @@ def attention(
         raise UnsupportedError("do_rotary and past_present_share_buffer are not supported")
     sizes = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     parts = b.split(biased(b, b.matmul(x, weights), bias), sizes, 2)
-    q, k, v = (_heads(b, part, num_heads) for part in parts)
+    return self_attention(
+        b, parts, num_heads, mask, past, offsets, scale, mask_filter_value, unidirectional
+    )
+
+
+def self_attention(
+    b: Tracer,
+    parts: Sequence[Value],
+    heads: int,
+    mask: Value | None,
+    past: Value | None,
+    offsets: Value | None,
+    scale: float,
+    penalty: float,
+    causal: int,
+) -> list[Value]:
+    """`parts` are the queries, keys and values. Gives the result and, if asked, the next `past`."""
+    q, k, v = (_heads(b, part, heads) for part in parts)
     if past is not None:
         k, v = b.concat([b.gather(past, 0), k], 2), b.concat([b.gather(past, 1), v], 2)
-    y = attend(b, q, k, v, mask, offsets, scale, mask_filter_value, unidirectional)
+    y = _attend(b, q, k, v, mask, offsets, scale, penalty, causal)
     return [y] if b.output_count == 1 else [y, b.stack([k, v], 0)]
 
 
@@ -122,7 +139,7 @@ def multi_head_attention(
     )
     if past_key is not None and past_value is not None:
         k, v = b.concat([past_key, k], 2), b.concat([past_value, v], 2)
-    return [attend(b, q, k, v, mask, offsets, scale, mask_filter_value, unidirectional), k, v]
+    return [_attend(b, q, k, v, mask, offsets, scale, mask_filter_value, unidirectional), k, v]
 
 
 @rule("RotaryEmbedding", domain=MICROSOFT)

@@ -80,6 +80,8 @@ def quantize_linear(
     offset = _along(b, b.cast(zero, steps.dtype), x, axis, block_size) if zero else 0
     if "int" not in dtype.name:
         return converted(b, b.add(steps, offset) if zero else steps, dtype, saturate)
+    import ml_dtypes
+
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     held = dtype if is_native(dtype) else INT32
 
