@@ -175,7 +175,7 @@ class Model:
         for name, info in self.inputs.items():
             if info.ranked and not _symbolic_axes(info) and shapes[name] != info.shape:
                 raise InputError(
-                    f"input {name!r} was compiled for the shape {info.shape}, but {shapes[name]} came"
+                    f"input {name!r} was compiled for {info.shape}, but {shapes[name]} came"
                 )
         return {name: shapes[name] for name in self.inputs}
 

@@ -75,7 +75,7 @@ def _orders(blocks: Sequence[Block], alive: Sequence[int]) -> Iterator[tuple[lis
 def _place(
     blocks: Sequence[Block], neighbours: Sequence[Sequence[int]], order: Sequence[int], ceiling: int
 ) -> list[int]:
-    """Each block goes in the lowest gap that fits, or against the `ceiling` if the floor is taken."""
+    """Each block goes in the lowest gap that fits or, if the floor is taken, to the `ceiling`."""
     offsets = [-1] * len(blocks)
     for i in order:
         taken = sorted(

@@ -22,7 +22,7 @@ def _through(axes: Axes, links: Mapping[int, int]) -> Axes:
 
 
 def assign_axes(nodes: Sequence[Node], offers: Mapping[Node, Offer]) -> dict[Value, Axes]:
-    """Batch, rows, columns and channels for every output. Kernels that care set their neighbours'."""
+    """Batch, rows, columns and channels of every output. Kernels that care set the others'."""
     found: dict[Value, Axes] = {}
 
     def adopt(value: Value, axes: Axes) -> None:

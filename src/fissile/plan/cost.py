@@ -1,4 +1,4 @@
-"""What time costs besides arithmetic, in cycles. The figures rank plans; they do not predict times."""
+"""What costs time besides arithmetic, in cycles. The figures rank plans, and predict no times."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ FORK = 2500
 NEAR, FAR, COLD = 0.015, 0.11, 0.2
 """For each byte: from L2; from beyond it; of weights, which no run leaves in the cache."""
 RECOMPUTED = 3
-"""How many times work done twice counts. It burns energy for nothing, so near-ties go against it."""
+"""The weight of work done twice. It burns energy for nothing, so near-ties go against it."""
 
 
 @dataclass(frozen=True)

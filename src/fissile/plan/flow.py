@@ -1,4 +1,4 @@
-"""A graph laid out in time: its nodes in order, the buffers they use, and what each reads of others."""
+"""A graph laid out in time: its nodes in order, their buffers, and what each reads of others."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Buffer:
     """The positions of the first unit that touches it, and of the last."""
     axes: Axes = field(default_factory=Axes)
     can_roll: bool = True
-    """Whether every view of it keeps its batch, rows and columns, so that a part can stand for it."""
+    """Whether all its views keep its batch, rows and columns, so that a part can stand for it."""
 
     @property
     def arena_bytes(self) -> int:
@@ -126,6 +126,7 @@ class Flow:
                 self.buffers[root] = Buffer(
                     root, type, root not in self._external, position, 0, axes
                 )
+                self.shifts[root] = 0
             buffer = self.buffers[value] = self.buffers[root]
             followed = _follow(buffer, [view.access(source)[0] for source, view in views])
             own = _wide(self.axes.get(value, Axes()), value.shape)

@@ -70,7 +70,7 @@ class _Options:
 
 @dataclass(frozen=True)
 class _Reach:
-    """How a unit stands to the group's last. Rows count from the start of that one's current band."""
+    """How a unit stands to the group's last. Rows count from that one's current band."""
 
     ratios: Sequence[float]
     before: Sequence[float]
@@ -80,7 +80,7 @@ class _Reach:
     newest: Array
     """The end of the rows that it has computed."""
     oldest: Array
-    """The start of the rows that it has yet to finish with: its own next, or for an alias its readers'."""
+    """The start of its current band or, for an alias, of what its readers still need."""
 
 
 def groups_ending_at(
@@ -195,7 +195,7 @@ class _Group:
     def _rows(
         self, position: int, unit: Unit, granule: Any, width: Array
     ) -> tuple[Array, Array, Array]:
-        """The band, the end of the rows computed, and the start of those that readers still need."""
+        """The band, the end of the rows computed, and the start of those still needed."""
         extent = unit.extent(ROWS)
         band = np.minimum(np.ceil(self._options.pixels / width), extent)
         if position == self._last:

@@ -18,7 +18,7 @@ class Placement:
 
 
 def place(node: Node, preferred: Sequence[Target], available: Sequence[Target]) -> Placement:
-    """The node's own device, then the `preferred`, then any. The last available must run all ops."""
+    """The node's own device, then the `preferred`, then any. The last must run all ops."""
     asked = [target for target in available if target.name == node.device]
     refused: list[str] = []
     for target in dict.fromkeys([*asked, *preferred, *available]):

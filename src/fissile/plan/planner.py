@@ -196,7 +196,7 @@ def _zeroed(strides: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _general(layout: Layout, variable: Collection[int], limit: int | None) -> Layout:
-    """Leaves out the variable sizes, and the strides beyond `limit`, which are multiples of them."""
+    """Leaves out the variable sizes, and the strides beyond `limit`, which grow with them."""
     if limit is None and not variable:
         return layout
     shape = tuple(None if axis in variable else n for axis, n in enumerate(layout.shape))

@@ -82,7 +82,7 @@ class _Search:
         return None
 
     def least(self) -> Plan:
-        """The smallest arena found. A plan that is tight everywhere may pack worse than a leaner one."""
+        """The smallest arena found. A plan that is tight everywhere may pack badly."""
         plans = [self.within(None)]
         if plans[0].arena_bytes > max(plans[0].live_bytes, default=0):
             plans += [self.within(None, thrift=thrift) for thrift in (4, 64)]

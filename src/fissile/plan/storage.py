@@ -1,6 +1,6 @@
-"""Which tensors share memory. Views and concats move nothing: where they would have to, a copy does.
+"""Which tensors share memory. Views and concats move nothing: where one must, a copy does.
 
-A tensor either is the root of a buffer, or is a view of another tensor. Views point forward (a slice
+A tensor either is the root of a buffer, or is a view of another. Views point forward (a slice
 lives in its input) or backward (a concat's input lives in the concat, and so does whatever was only
 transposed or reshaped on its way there, or on its way into the caller's output).
 """

@@ -131,7 +131,8 @@ class Table:
 
 
 def _unknowns(layout: Layout | None, compiled: Layout | None) -> list[int]:
-    assert layout is not None and compiled is not None
+    assert layout is not None
+    assert compiled is not None
     pairs = zip(layout.numbers, compiled.numbers, strict=True)
     return [number or 0 for number, known in pairs if known is None]
 

@@ -147,7 +147,8 @@ class NumpySegment:
         }
 
         def view(operand: Operand | None) -> Array:
-            assert operand is not None and operand.layout is not None
+            assert operand is not None
+            assert operand.layout is not None
             dtype, shape = operand.layout.dtype, [n or 0 for n in operand.layout.shape]
             if 0 in shape:
                 return np.empty(shape, dtype)

@@ -29,7 +29,7 @@ from fissile.targets.cpu.machine import Machine
 
 MOST_THREADS = 1024
 _SPINS = 6000
-"""Turns of waiting before a worker sleeps: 0.1 to 0.4 ms, which bridges most layers that it sits out."""
+"""Turns before a waiting worker sleeps: 0.1 to 0.4 ms, more than most layers that it sits out."""
 _BITS = 24
 """A slot holds the next task, then the end of its range, then how many workers may take from it."""
 
