@@ -99,6 +99,15 @@ def test_sums_are_recognised(mean, in_floats):
     assert matches(y) == [q.QuantizedSum(x, (1, 2), False, mean)]
 
 
+def test_a_huge_onnx_bias_does_not_overflow():
+    b = Builder()
+    bias = b.constant([2**31 - 5] * 3, INT32)
+    y = q.requantize(b, tensor(b, "x", INT32, 0), bias, [2**-25], 1, GRID, q.Rounding.FLOAT32)
+    assert (
+        y.producer.op.evaluate(np.full(y.shape, 99, INT32), matches(y)[0].bias.array) == 61
+    ).all()
+
+
 def test_conversions_and_tables_are_recognised():
     b = Builder()
     x = tensor(b, "x", UINT8)

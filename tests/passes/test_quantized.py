@@ -220,11 +220,6 @@ def test_qdq_models_are_as_close_as_onnx_runtime_is_to_itself(name):
     assert sum(node.output.dtype.kind == "f" for node in graph.nodes) == 1
     plain, optimised = (peer(path, feeds, flag)["output"] for flag in (False, True))
     found = interpret(graph, feeds)["output"]
-    print(
-        np.abs(found - plain).mean(),
-        np.abs(found - optimised).mean(),
-        np.abs(optimised - plain).mean(),
-    )
     nearest = min(np.abs(found - other).mean() for other in (plain, optimised))
     assert nearest <= 1.5 * np.abs(optimised - plain).mean()
 
@@ -237,5 +232,4 @@ def test_a_dynamically_quantised_model_is_nearer_its_peer_than_the_float_one():
         peer(path, feeds).values(),
         peer(model_path("minilm.onnx"), feeds).values(),
     )
-    print(np.abs(found - theirs).max(), np.abs(exact - theirs).max())
     assert np.abs(found - theirs).max() <= np.abs(exact - theirs).max()

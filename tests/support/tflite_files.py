@@ -72,6 +72,13 @@ class FileBuilder:
         self.graph.operators.append(operator)
         return outputs
 
+    def subgraph(self):
+        """A builder for one more subgraph of the same file."""
+        other = FileBuilder()
+        other.model = self.model
+        self.model.subgraphs.append(other.graph)
+        return other
+
     def finish(self, outputs):
         self.graph.outputs = np.atleast_1d(outputs).tolist()
         return packed(self.model)

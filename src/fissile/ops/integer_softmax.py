@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 
@@ -77,7 +76,7 @@ class IntegerSoftmax(Composite):
             samples = sampled(lambda v: function(v + offset), source, target, FLOAT64)
             return interpolated(samples, at).astype(INT16)
 
-        factor = float(np.float32(self.scale) * np.float32(self.beta)) / (10 / 65535)
+        factor = self.scale * self.beta / (10 / 65535)
         gaps = np.clip(rescale(-np.arange(65536), *fixed_point(factor)) + 32767, -32768, 32767)
         powers = table(np.exp, 10, 32767, gaps, 0)
         inverses = table(np.reciprocal, 1, -32768, every_value(INT16), 1)
@@ -101,7 +100,8 @@ class IntegerSoftmax(Composite):
 
 def _bits_over(x: Expr, least: int) -> Expr:
     """floor(log2(x)) - least, for x >= 2**least."""
-    return reduce(Expr.__add__, ((x >= 2**bit).cast(INT32) for bit in range(least + 1, 31)))
+    passed: list[Expr] = [(x >= 2**bit).cast(INT32) for bit in range(least + 1, 31)]
+    return sum(passed[1:], passed[0])
 
 
 def _reciprocal(total: Expr, excess: Expr) -> Expr:

@@ -198,7 +198,7 @@ def known(node: Node, part: Expr) -> Array | None:
     if part.fn is Fn.LITERAL:
         return np.asarray(part.value, part.dtype)
     if part.fn is Fn.ARGUMENT and node.inputs[part.value].constant is not None:
-        return node.inputs[part.value].array
+        return np.asarray(node.inputs[part.value].array)
     return None
 
 
@@ -261,7 +261,11 @@ def requantize(
     if bias is not None:
         require(bias.dtype.kind == "i", f"its bias is {bias.dtype}, not an integer")
         require(bias.type.size == sums.shape[axis], "it needs one bias for each channel")
-        total = total + operands.tensor(b.cast(bias, sums.dtype))
+        offset = operands.tensor(b.cast(bias, sums.dtype))
+        # ONNX's quantisers give a dead channel a bias near 2**31, where the sum could overflow.
+        if rounding is Rounding.FLOAT32 and bias.constant and np.abs(bias.array / 2**30).max() > 1:
+            total, offset = total.cast(FLOAT32), offset.cast(FLOAT32)
+        total = total + offset
     match rounding:
         case Rounding.TWICE:
             multiplier, shift = (operands.numbers(v, INT32) for v in fixed_point(factors))
@@ -305,8 +309,8 @@ def match_requantize(node: Node) -> Requantization | None:
     while spine[-1].operands:
         spine.append(spine[-1].operands[0])
     steps = [part for part in spine[:-1] if part.fn is not Fn.CAST]
-    bias = None
-    if steps and len(node.inputs) > 1 and steps[-1] == sums + argument(1, sums.dtype):
+    bias, offset = None, argument(1, sums.dtype)
+    if steps and steps[-1] in (sums + offset, sums.cast(FLOAT32) + offset.cast(FLOAT32)):
         bias, steps = node.inputs[1], steps[:-1]
     for rounding, path in paths.items():
         if spine[-1] == sums and tuple(part.fn for part in steps) == path:

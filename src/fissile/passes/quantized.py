@@ -140,8 +140,8 @@ class _Folder:
         elif op == Map.binary(Fn.ADD, FLOAT32) and any(v in self._sums for v in node.inputs):
             product, bias = node.inputs if x in self._sums else node.inputs[::-1]
             found = self._sums[product]
-            if found.bias is None and (steps := _bias_steps(b[bias], found)) is not None:
-                self._offer_sums(b, node, replace(found, bias=computed_constant(b, steps)))
+            if found.bias is None and (biased := _with_bias(b, found, b[bias])):
+                self._offer_sums(b, node, biased)
         elif len(stored) == 2 and (first := stored[0]) and (second := stored[1]):
             for kind in (Arithmetic.ADD, Arithmetic.SUB, Arithmetic.MUL):
                 if op == Map.binary(Fn[kind.name], FLOAT32):
@@ -152,8 +152,8 @@ class _Folder:
     def _total(self, b: Rewriter, node: Node, op: Reduce) -> None:
         x = self._plain(node.inputs[0])
         if x is not None and 0 < op.count(x.type) < 2**23:
-            options = {"keep_dims": op.keep_dims, "mean": op.kind is Reduction.MEAN}
-            self._offer(b, node, partial(quantized_sum, b, x, op.axes, in_floats=True, **options))
+            fold = partial(quantized_sum, b, x, op.axes, keep_dims=op.keep_dims, in_floats=True)
+            self._offer(b, node, partial(fold, mean=op.kind is Reduction.MEAN))
 
     def _picked(self, b: Rewriter, node: Node) -> Value | None:
         """An op that only picks elements can do so before dequantising, or after quantising."""
@@ -221,12 +221,15 @@ def _within(grid: Grid, low: float, high: float) -> Grid:
     return replace(grid, low=int(first), high=int(last))
 
 
-def _bias_steps(bias: Value, found: _Sums) -> Array | None:
-    """A constant as one int32 for each channel, if it is a whole number of the sums' steps."""
+def _with_bias(b: Rewriter, found: _Sums, bias: Value) -> _Sums | None:
+    """The sums plus a constant, if that is a whole number of their steps for each channel."""
     count = found.sums.shape[found.axis]
     if bias.constant is None or not bias.type.size == bias.shape[found.axis] == count:
         return None
     with np.errstate(all="ignore"):
         steps = bias.array.ravel().astype(np.float64) / found.scales
         whole = np.allclose(steps, np.rint(steps), rtol=1e-6, atol=1e-3)
-    return np.rint(steps).astype(INT32) if whole and np.abs(steps).max() < 2**30 else None
+    if not whole or np.abs(steps).max() > 2**31:
+        return None
+    stored = np.minimum(np.rint(steps), 2**31 - 1).astype(INT32)
+    return replace(found, bias=computed_constant(b, stored))

@@ -5,7 +5,9 @@ import pytest
 
 from fissile.errors import Error, ModelError, UnsupportedError
 from fissile.formats.load import resolve_shapes
+from fissile.formats.source import NeedsData
 from fissile.formats.tflite.read import TFLiteSource
+from fissile.ir.interpret import interpret
 from fissile.ops.conv import Conv
 from tests.support.answers import assert_same, assert_same_outputs
 from tests.support.files import SHARED, case_names, load_case, model_path
@@ -132,6 +134,68 @@ def test_int4_weights():
     w = f.constant(packed, (0.1, 0), shape=(6, 8), type=schema.TensorType.INT4)
     inputs, y = [f.input((3, 8), "int8", (0.1, 2)), w, -1], f.tensor((), "int8", (0.3, 0))
     agrees(f.finish(f.op("FULLY_CONNECTED", inputs, y, "FullyConnected")))
+
+
+@pytest.mark.parametrize("initial", [0, 3])
+def test_resource_variables_carry_over(initial):
+    f = FileBuilder()
+
+    def handle(g):
+        resource = g.tensor((), "int32", type=schema.TensorType.RESOURCE)
+        return g.op("VAR_HANDLE", [], resource, "VarHandle", container="", sharedName="total")
+
+    start = f.subgraph()
+    start.op("ASSIGN_VARIABLE", [handle(start), start.constant(np.full(4, initial, "f"))], [])
+    start.finish([])
+    f.op("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
+    total = handle(f)
+    old = f.op("READ_VARIABLE", [total], f.tensor((4,), "f"))
+    new = f.op("ADD", [old, f.input((4,))], f.tensor((4,), "f"), "Add")
+    f.op("ASSIGN_VARIABLE", [total, new], [])
+    data = f.finish(new)
+    agrees(data, *(random_feeds(data, seed) for seed in range(3)))
+
+
+def counted_loop(limit):
+    f = FileBuilder()
+    condition, body = f.subgraph(), f.subgraph()
+    count, _ = condition.input((), "int32"), condition.input((3,))
+    condition.finish(
+        condition.op("LESS", [count, condition.constant(limit)], condition.tensor((), "bool"))
+    )
+    count, x = body.input((), "int32"), body.input((3,))
+    step = body.op("ADD", [count, body.constant(1)], body.tensor((), "int32"), "Add")
+    body.finish([step, body.op("SIN", [x], body.tensor((3,), "f"))])
+    results = [f.tensor((), "int32"), f.tensor((3,), "f")]
+    indices = {"condSubgraphIndex": 1, "bodySubgraphIndex": 2}
+    return f.finish(f.op("WHILE", [f.constant(0), f.input((3,))], results, "While", **indices))
+
+
+def test_a_loop_is_unrolled():
+    agrees(counted_loop(4))
+
+
+def test_a_loop_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr("fissile.formats.tflite.tracer.MAX_OPERATORS", 200)
+    with pytest.raises(UnsupportedError, match="unrolls"):
+        TFLiteSource(counted_loop(2**31 - 1))
+
+
+@pytest.mark.parametrize("choice", [False, True])
+def test_branches_and_shapes_may_depend_on_data(choice):
+    f = FileBuilder()
+    for kind in ("SIN", "COS"):
+        g = f.subgraph()
+        g.finish(g.op(kind, [g.input((6,))], g.tensor((6,), "f")))
+    inputs = [f.input((1,), "bool", name="choice"), f.input((6,), name="x")]
+    y = f.op("IF", inputs, f.tensor((6,), "f"), "If", thenSubgraphIndex=1, elseSubgraphIndex=2)
+    data = f.finish(f.op("RESHAPE", [y, f.input((2,), "int32", name="to")], f.tensor((), "f")))
+    feeds = {"choice": np.array([choice]), "x": np.ones(6, "f"), "to": np.int32([3, -1])}
+    source, shapes = TFLiteSource(data), {name: x.shape for name, x in feeds.items()}
+    with pytest.raises(NeedsData):
+        source.trace(shapes)
+    graph = source.trace(shapes, lambda guard: interpret(guard, feeds))
+    assert_same_outputs(interpret(graph, feeds), run_litert(data, feeds)[0])
 
 
 def test_all_missing_ops_are_named_at_once():

@@ -236,9 +236,9 @@ def test_select(dtype, kind, condition):
 
 
 UNARY = {
-    ("float32",): "NEG SQRT SIN COS FLOOR CEIL ROUND SQUARE SIGN",
-    ("float32", "int8"): "ELU RSQRT",
-    ("float32", "int8", "int16"): "ABS EXP LOG",
+    ("float32",): "SIN COS FLOOR CEIL ROUND SQUARE SIGN",
+    ("float32", "int8"): "ELU",
+    ("float32", "int8", "int16"): "ABS EXP LOG RSQRT SQRT NEG",
     ("float32", "int8", "uint8"): "HARD_SWISH RELU_N1_TO_1 RELU_0_TO_1 GELU",
     ALL: "RELU RELU6 LEAKY_RELU LOGISTIC TANH",
     ("bool",): "LOGICAL_NOT",
@@ -343,7 +343,7 @@ def test_float_ops(kind, constants, options):
 
 
 def test_local_response_normalization():
-    """By TensorFlow's definition: LiteRT's reference kernel leaves out each window's last channel."""
+    """By TensorFlow's definition: LiteRT's reference kernel drops each window's last channel."""
     c = Case("float32")
     kind, fields = (
         "LOCAL_RESPONSE_NORMALIZATION",
@@ -369,6 +369,25 @@ def test_factors_that_only_float32_would_round_to_a_half(dtype, seed, kind):
         c.check(kind, [x, one, bias], y, "Conv2D", strideH=1, strideW=1)
     else:
         c.check(kind, [x, one], y, options[kind])
+
+
+@each(dtype=("int8", "uint8"), depth=(1, 3, 500))
+def test_integer_l2_normalization(dtype, depth):
+    c = Case(dtype)
+    c.check(
+        "L2_NORMALIZATION", [c.x(200, depth)], c.y((1 / 128, 128 * (dtype == "uint8"))), "L2Norm"
+    )
+
+
+@each(dtype=("float32", "int8"), shape=((200,), (2, 3, 50)))
+def test_top_k(dtype, shape):
+    c = Case(dtype)
+    c.check("TOPK_V2", [c.x(*shape), c.constant(20)], [c.y(), c.y(dtype="int32")])
+
+
+def test_update_slice():
+    c = Case("float32")
+    c.check("DYNAMIC_UPDATE_SLICE", [c.x(4, 5, 6), c.x(1, 5, 3), c.constant([2, 0, 9])], c.y())
 
 
 MARGINS = [[0, 0], [1, 2], [3, 0], [0, 1]]

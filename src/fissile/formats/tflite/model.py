@@ -75,6 +75,7 @@ class File:
             self._model = tflite.Model.GetRootAs(data)
             version = self._model.Version()
             require(version == 3, f"the TFLite schema has version {version}, not 3")
+            self.subgraph_count = self._count(self._model.SubgraphsLength())
             count = self._count(self._model.OperatorCodesLength())
             self._kinds = [_kind(self._model.OperatorCodes(i)) for i in range(count)]
 
@@ -201,7 +202,8 @@ def _kind(code: Any) -> str:
 @cache
 def _fields(reader: type) -> dict[str, str]:
     """Each field of an options table, and the method that reads it."""
-    methods = [name for name in vars(reader) if not name.startswith(("_", "GetRootAs", "Init"))]
+    methods = [name for name in vars(reader) if not name.startswith(("_", "GetRootAs"))]
+    methods.remove("Init")
     return {
         re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): (
             f"{name}AsNumpy" if f"{name}AsNumpy" in methods else name

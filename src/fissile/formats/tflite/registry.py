@@ -8,16 +8,16 @@ first output's declared type, whose shape is not to be trusted), `outputs` and `
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import tflite
 
-from fissile.errors import UnsupportedError
+from fissile.errors import ModelError, UnsupportedError
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import TensorType
+from fissile.ir.types import Array, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call
 from fissile.ops.quantize import Grid
@@ -32,6 +32,30 @@ class Rule:
     updates: tuple[int, ...]
     """The inputs that are variables. Their new values follow the outputs in the rule's result."""
 
+    def keywords(
+        self, inputs: Sequence[Value | None], offered: Mapping[str, object]
+    ) -> dict[str, object]:
+        """Those of `offered` that the rule asks for. Refuses a call that lacks what it needs."""
+        parameters = self.signature.parameters
+        wanted = (name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY)
+        keywords = {name: offered[name] for name in wanted if name in offered}
+        try:
+            given = self.signature.bind(self, *inputs, **keywords).arguments
+        except TypeError as error:
+            raise ModelError(f"its inputs or options are incomplete ({error})") from None
+        for name, value in given.items():
+            absent = value is None or (isinstance(value, tuple) and None in value)
+            require(not absent or "None" in parameters[name].annotation, f"{name!r} is left out")
+        return keywords
+
+
+class UnknownValueError(Exception):
+    """A rule needs the contents of an input. The tracer finds them, and calls the rule again."""
+
+    def __init__(self, value: Value) -> None:
+        super().__init__(value.name)
+        self.value = value
+
 
 RULES: dict[str, Rule] = {}
 
@@ -44,12 +68,17 @@ def rule(*kinds: str, updates: tuple[int, ...] = ()) -> Callable[[Function], Fun
     return register
 
 
+def contents(x: Value) -> Array:
+    """The elements of one of the rule's inputs, which are needed before the model runs."""
+    if x.constant is None:
+        raise UnknownValueError(x)
+    return x.array
+
+
 def integers(x: Value, what: str) -> list[int]:
     """The elements of an input that decides a shape."""
-    if x.constant is None:
-        raise UnsupportedError(f"its {what} must be known before the model runs")
     require(x.dtype.kind in "iu", f"its {what} must be integers")
-    return [int(n) for n in x.array.ravel()]
+    return [int(n) for n in contents(x).ravel()]
 
 
 def integer(x: Value, what: str) -> int:

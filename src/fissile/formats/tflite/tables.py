@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from fissile.errors import UnsupportedError
-from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT64, Array
+from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64, Array
+from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, argument, rescale, round_away
-from fissile.ops.fixed_point import Q15, Q31, halve
+from fissile.ops.fixed_point import Q15, halve
+from fissile.ops.integer_norm import inverse_root
 from fissile.ops.lookup import every_value, interpolated, sampled
 from fissile.ops.quantize import Grid, fixed_point
 
@@ -32,6 +35,12 @@ def table_steps(
     def real(v: Array) -> Array:
         # Through float64, because NumPy's float32 functions are less exact than C's.
         wide = v.astype(FLOAT64)
+        if kind == "RSQRT":
+            root = np.sqrt(v.clip(0))
+            return np.where(v > 0, 1 / root, out_scale * np.float32(target.high))
+        if kind == "GELU" and not parameter:
+            tails = map(math.erfc, (v * np.float32(-(0.5**0.5))).tolist())
+            return np.asarray(0.5 * v * np.fromiter(tails, FLOAT32))
         if kind == "LOGISTIC":
             return np.asarray(1 / (1 + np.exp(-wide).astype(FLOAT32)))
         result = function(argument(0, FLOAT64)).evaluate([wide]).astype(FLOAT32)
@@ -45,10 +54,15 @@ def table_steps(
     if kind == "LEAKY_RELU":
         below = rescale(x, *fixed_point(source.scale * parameter / target.scale))
         return np.where(x < 0, below, rescale(x, *fixed_point(ratio)))
+    if kind == "NEG":
+        # LiteRT negates the stored integer, whatever the scales.
+        return (-every_value(source.dtype)).astype(target.dtype).astype(INT64) - target.zero
+    if kind == "SQRT":
+        return np.asarray(np.trunc(np.sqrt(scale * x.clip(0).astype(FLOAT32)) / out_scale))
     if source.dtype == INT16:
         if kind in ("LOGISTIC", "TANH"):
             return _wide_sigmoid(x, source.scale, kind == "TANH")
-        if kind in ("EXP", "LOG", "GELU"):
+        if kind in ("EXP", "LOG", "GELU", "RSQRT"):
             return interpolated(sampled(real, source, target, FLOAT32), x)
     elif kind == "HARD_SWISH":
         return _hard_swish(x, scale, out_scale)
@@ -74,17 +88,10 @@ def _hard_swish(x: Array, scale: np.float32, out_scale: np.float32) -> Array:
 
 
 def _inverse_root(x: Array, factor: float) -> Array:
-    """Five of Newton's steps with three integer bits. Nothing below 1 has a root: it saturates."""
-    positive = np.maximum(x, 2)
-    pairs = (31 - np.frexp(positive)[1].astype(INT64)) // 2 - 1
-    half = halve((positive << (2 * pairs)) >> 1, 1)
-    guess = np.full_like(x, 1 << 28)
-    for _ in range(5):
-        cube = Q31.saturate(Q31.times(Q31.times(guess, guess), guess) << 6)
-        guess = Q31.saturate((Q31.times(3 << 27, guess) - Q31.times(half, cube)) << 3)
-    root, shift = Q31.times(guess, Q31.constant(0.5**0.5)), 11 - pairs
-    root, shift = root << np.maximum(-shift, 0), np.maximum(shift, 0)
-    fine = rescale(1, np.where(x > 1, root, Q31.one), 20 - np.where(x > 1, shift, 0))
+    """Nothing below 1 has a root: it saturates."""
+    b = Builder()
+    root, exponent = inverse_root(b, b.constant(x.clip(0), INT32))
+    fine = rescale(1, root.array, exponent.array + 20)
     multiplier, shift = fixed_point(factor)
     return np.where(x > 0, rescale(fine, multiplier, shift - 20), 2**16)
 
@@ -107,9 +114,9 @@ def _wide_sigmoid(x: Array, scale: float, tanh: bool) -> Array:
     value = (lower << bits) + fraction * (upper - lower)
     if tanh:
         value = np.where(at >= 255, 0xFFFF << 8, value)
-        return np.where(x >= 0, value - 2**23 + 128, 2**23 - value + 127) >> 8
+        return np.asarray(np.where(x >= 0, value - 2**23 + 128, 2**23 - value + 127) >> 8)
     value = np.where(at >= 255, 0x7FFF << 10, value)
-    return np.where(x >= 0, value + 512, 2**25 - value + 511) >> 10
+    return np.asarray(np.where(x >= 0, value + 512, 2**25 - value + 511) >> 10)
 
 
 def _logistic_knots() -> Array:

@@ -3,6 +3,7 @@
 from fissile.formats.tflite.rules import (
     activations,
     arithmetic,
+    control,
     images,
     indexing,
     products,
@@ -14,6 +15,7 @@ from fissile.formats.tflite.rules import (
 __all__ = [
     "activations",
     "arithmetic",
+    "control",
     "images",
     "indexing",
     "products",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -13,6 +14,7 @@ from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, Quantization, TensorType
 from fissile.ops.builder import Builder, resolve_axis
 from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.lines import ArgSort
 from fissile.ops.quantize import computed_constant
 from fissile.ops.views import Slice
 
@@ -120,6 +122,27 @@ def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
     parts = [b.reshape(part, indices.shape[:-1]) for part in b.split(indices, [1] * depth, -1)]
     flat = b.reshape(x, (prod(x.shape[:depth]), *x.shape[depth:]))
     return b.gather(flat, _flat_index(b, parts, x.shape[:depth]))
+
+
+@rule("TOPK_V2")
+def top_k(b: Builder, x: Value, k: Value, *, outputs: Sequence[TensorType]) -> tuple[Value, Value]:
+    indices = b.apply(ArgSort(x.rank - 1, integer(k, "count"), descending=True), x)
+    largest = gather(b, x, indices, axis=-1, batch_dims=x.rank - 1)
+    return largest, b.cast(indices, outputs[-1].dtype)
+
+
+@rule("DYNAMIC_UPDATE_SLICE")
+def update_slice(b: Builder, x: Value, update: Value, start: Value) -> Value:
+    axes = list(zip(integers(start, "start"), update.shape, x.shape, strict=True))
+    require(all(n <= extent for _, n, extent in axes), "its update is larger than its input")
+    picks = [range(first := min(max(at, 0), extent - n), first + n) for at, n, extent in axes]
+    # The update grows to the whole tensor, one axis at a time.
+    for axis, extent in enumerate(x.shape):
+        inside, picks[axis] = picks[axis], range(extent)
+        around = _sliced(b, x, picks)
+        ends = b.slice(around, axis, 0, inside.start), b.slice(around, axis, inside.stop, None)
+        update = b.concat([ends[0], update, ends[1]], axis)
+    return update
 
 
 @rule("EMBEDDING_LOOKUP")

@@ -55,9 +55,8 @@ def conv(
 ) -> Value:
     order = {"CONV_2D": (0, 3, 1, 2), "CONV_3D": (4, 3, 0, 1, 2)}.get(kind, (3, 0, 1, 2))
     x, weights = to_channels_first(b, x, len(order)), b.transpose(weights, order)
-    spatial = slice(2 - x.rank, None)
-    strides = (stride_d, stride_h, stride_w)[spatial]
-    dilations = (dilation_d_factor, dilation_h_factor, dilation_w_factor)[spatial]
+    strides = (stride_d, stride_h, stride_w)[2 - x.rank :]
+    dilations = (dilation_d_factor, dilation_h_factor, dilation_w_factor)[2 - x.rank :]
     pads = pads or window_pads(padding, x.shape[2:], weights.shape[2:], strides, dilations)
     op = Conv(strides, dilations, pads, x.shape[1] // weights.shape[1])
     activation = fused_activation_function

@@ -187,7 +187,7 @@ def _integer_cell(
     state, inner, memory = Grid.of(hidden_type), Grid.of(intermediates[4]), Grid.of(cell_type)
     power = round(log2(memory.scale))
     require(-15 <= power <= -9, "its cell's scale must be from 2**-15 to 2**-9")
-    limit = int(min(np.float32(cell_clip) / np.float32(memory.scale), 32767))
+    limit = int(np.minimum(np.float32(cell_clip) / np.float32(memory.scale), 32767))
     values = every_value(INT16)
     logistic, tanh = Q15.logistic(values, 3).astype(INT16), Q15.tanh(values, 3).astype(INT16)
     squash = Q15.tanh(values, 15 + power).astype(INT16)
@@ -223,6 +223,6 @@ def _integer_cell(
         return hidden, cell
 
     wide = Grid(INT32, _GATE_GRID.scale, 0, -(2**16), 2**16)
-    bound = int(min(np.float32(projection_clip) / np.float32(state.scale), 127))
+    bound = int(np.minimum(np.float32(projection_clip) / np.float32(state.scale), 127))
     projected = Grid(INT8, state.scale, state.zero, -bound, bound) if bound > 0 else state
     return product(rows, weights.input, b.concat(weights.bias, 0), _GATE_GRID), step

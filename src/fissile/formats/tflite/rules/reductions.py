@@ -5,12 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from fissile.errors import UnsupportedError
-from fissile.formats.tflite.registry import activate, integer, integers, is_quantized, rule
+from fissile.formats.tflite.registry import (
+    activate,
+    integer,
+    integers,
+    is_quantized,
+    output_grid,
+    rule,
+)
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import INT64, TensorType
 from fissile.ops.builder import Builder, resolve_axis
 from fissile.ops.expression import Fn, call
+from fissile.ops.integer_norm import l2_normalize
 from fissile.ops.integer_softmax import IntegerSoftmax
 from fissile.ops.quantize import Grid, quantized_sum
 from fissile.ops.softmax import Softmax
@@ -83,7 +91,11 @@ def log_softmax(b: Builder, x: Value) -> Value:
 
 
 @rule("L2_NORMALIZATION")
-def l2_normalization(b: Builder, x: Value, *, fused_activation_function: int = 0) -> Value:
+def l2_normalization(
+    b: Builder, x: Value, *, out: TensorType, fused_activation_function: int = 0
+) -> Value:
+    if is_quantized(x):
+        return l2_normalize(b, x, output_grid(out, fused_activation_function))
     _needs_floats(x)
     norm = b.map(lambda s: call(Fn.SQRT, s).clip(1e-6), b.reduce("sum_squares", x, -1))
     return activate(b, b.div(x, norm), fused_activation_function)

@@ -8,9 +8,16 @@ from math import prod
 import numpy as np
 import tflite
 
-from fissile.errors import UnsupportedError
 from fissile.formats.tflite.model import MAX_ELEMENTS
-from fissile.formats.tflite.registry import activate, integer, integers, is_quantized, rule, zero_of
+from fissile.formats.tflite.registry import (
+    activate,
+    contents,
+    integer,
+    integers,
+    is_quantized,
+    rule,
+    zero_of,
+)
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, INT32, UINT8, TensorType
@@ -106,9 +113,7 @@ def pad(b: Builder, x: Value, paddings: Value, fill: Value | None = None) -> Val
     if fill is None:
         return b.pad(x, pads, fill=zero_of(x))
     require(fill.type.size == 1 and fill.dtype == x.dtype, "its value must be one of its input's")
-    if fill.constant is not None:
-        return b.pad(x, pads, fill=fill.array.item())
-    raise UnsupportedError("the value that it pads with must be known before the model runs")
+    return b.pad(x, pads, fill=contents(fill).item())
 
 
 @rule("MIRROR_PAD")
@@ -167,9 +172,7 @@ def broadcast_args(b: Builder, first: Value, second: Value) -> Value:
 
 @rule("RANGE")
 def arange(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
-    if any(x.constant is None for x in (start, limit, delta)):
-        raise UnsupportedError("its bounds must be known before the model runs")
-    first, last, step = (x.array.reshape(())[()] for x in (start, limit, delta))
+    first, last, step = (contents(x).reshape(())[()] for x in (start, limit, delta))
     count = int(np.ceil((last - first) / step))
     require(0 <= count < MAX_ELEMENTS, "its step does not lead to its limit")
     return b.constant(first + np.arange(count) * step, start.dtype)

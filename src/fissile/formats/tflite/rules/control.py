@@ -1,0 +1,87 @@
+"""Branches and loops, which are followed as the model is traced, and resource variables."""
+
+from __future__ import annotations
+
+from fissile.errors import UnsupportedError
+from fissile.formats.tflite.registry import integer, rule, zero_of
+from fissile.formats.tflite.tracer import Tracer, Variable
+from fissile.ir.graph import Value
+from fissile.ir.op import require
+from fissile.ir.types import BOOL, INT32, TensorType
+from fissile.ops.expression import select
+from fissile.ops.quantize import tagged
+
+
+def _holds(b: Tracer, condition: Value) -> bool:
+    require(condition.dtype == BOOL and condition.type.size == 1, "it needs one boolean to decide")
+    return bool(b.known(condition).array.item())
+
+
+@rule("IF")
+def branch(
+    b: Tracer, condition: Value, *inputs: Value, then_subgraph_index: int, else_subgraph_index: int
+) -> list[Value]:
+    return b.call(then_subgraph_index if _holds(b, condition) else else_subgraph_index, inputs)
+
+
+@rule("WHILE")
+def loop(
+    b: Tracer, *inputs: Value, cond_subgraph_index: int, body_subgraph_index: int
+) -> list[Value]:
+    values = list(inputs)
+    while _holds(b, b.call(cond_subgraph_index, values)[0]):
+        values = b.call(body_subgraph_index, values)
+    return values
+
+
+@rule("VAR_HANDLE")
+def handle(b: Tracer, *, container: bytes | None = None, shared_name: bytes | None = None) -> Value:
+    """A handle is the variable's position, as a constant."""
+    key = (container or b"", shared_name or b"")
+    name = b"/".join((b"variable", *filter(None, key))).decode(errors="replace")
+    b.variables.setdefault(key, Variable(name))
+    return b.constant(list(b.variables).index(key), INT32)
+
+
+def _variable(b: Tracer, handle: Value) -> Variable:
+    return list(b.variables.values())[integer(handle, "handle")]
+
+
+@rule("CALL_ONCE")
+def initialise(b: Tracer, *, init_subgraph_index: int) -> list[Value]:
+    if any(variable.current for variable in b.variables.values()):
+        raise UnsupportedError("it must come before any use of a variable")
+    b.call(init_subgraph_index, ())
+    for variable in b.variables.values():
+        variable.initial, variable.current = variable.current or variable.initial, None
+    return []
+
+
+@rule("ASSIGN_VARIABLE")
+def assign(b: Tracer, handle: Value, value: Value) -> list[Value]:
+    _variable(b, handle).current = value
+    return []
+
+
+@rule("READ_VARIABLE")
+def read(b: Tracer, handle: Value, *, out: TensorType) -> Value:
+    variable = _variable(b, handle)
+    if variable.current is None:
+        variable.current = _carried(b, variable, out)
+    return variable.current
+
+
+def _carried(b: Tracer, variable: Variable, out: TensorType) -> Value:
+    """What the last run left in a variable or, on the first run, its initial value."""
+    initial = variable.initial
+    require(initial and initial.constant, "it reads a variable that has no initial value")
+    assert initial is not None
+    state = b.state(variable, TensorType(initial.shape, initial.dtype, (), out.quantization))
+    if (initial.array == zero_of(state)).all():
+        return state
+    # A state starts as zero, so one more is needed to tell the first run from the others.
+    flag = Variable(f"{variable.name}/started")
+    started = b.state(flag, TensorType((1,) * state.rank, INT32))
+    flag.current = b.clip(started, 1)
+    chosen = b.map(lambda s, old, first: select(s > 0, old, first), started, state, initial)
+    return tagged(b, chosen, out.quantization)

@@ -1,0 +1,196 @@
+"""The builder that rules are given. It applies them in the file's order."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fissile.errors import ModelError, UnsupportedError
+from fissile.formats.source import NeedsData, Resolve
+from fissile.formats.tflite.model import Operator, Subgraph
+from fissile.formats.tflite.registry import RULES, Rule, UnknownValueError
+from fissile.ir.graph import Graph, Value
+from fissile.ir.op import Op, require
+from fissile.ir.types import FLOAT32, DType, Order, Shape, TensorType
+from fissile.ops.builder import Builder
+from fissile.ops.quantize import tagged
+
+MAX_OPERATORS = 100_000
+MAX_NESTING = 16
+
+# What a rule's own arithmetic raises on inputs or options of the wrong rank or length.
+_MALFORMED = (ArithmeticError, LookupError, ValueError, MemoryError)
+
+
+@dataclass
+class _Frame:
+    """One call of a subgraph."""
+
+    graph: Subgraph
+    values: dict[int, Value] = field(default_factory=dict)
+
+
+@dataclass
+class Variable:
+    """A resource variable. It becomes a state if it is read before a run assigns it."""
+
+    name: str
+    initial: Value | None = None
+    current: Value | None = None
+
+
+class Tracer(Builder):
+    """Traces one model at one set of sizes. A node is named after its operator's first output."""
+
+    def __init__(self, graphs: Sequence[Subgraph], resolve: Resolve | None) -> None:
+        super().__init__()
+        self.resolved: dict[Value, Value] = {}
+        """The values that `resolve` was asked for, and the constants that stand for them."""
+        self.variables: dict[Hashable, Variable] = {}
+        self.states: dict[str, Variable] = {}
+        self._graphs, self._resolve = graphs, resolve
+        self._christened: set[Value] = set()
+        self._depth = self._traced = 0
+
+    def model(self, shapes: Mapping[str, Shape]) -> Graph:
+        frame = _Frame(self._graphs[0])
+        tensors = frame.graph.tensors
+        for index in frame.graph.inputs:
+            if not (x := tensors[index]).is_variable:
+                type = TensorType(shapes[x.name], x.type.dtype, (), x.type.quantization)
+                given = self.add_input(x.name, type)
+                frame.values[index] = self.cast(given, _computed_as(type.dtype))
+        results = zip(frame.graph.outputs, self._run(frame), strict=True)
+        outputs = {tensors[i].name: self.cast(y, tensors[i].type.dtype) for i, y in results}
+        states = {name: f"{name}/next" for name in self.states}
+        for x in self._inputs:
+            if x.name in states:
+                last = self.states[x.name].current or x
+                fits = (last.shape, last.dtype) == (x.shape, x.dtype)
+                require(fits, f"the variable {x.name!r} is {x.type}, but is given {last.type}")
+                outputs[states[x.name]] = last
+        return self.finish(outputs, states)
+
+    def call(self, index: int, inputs: Sequence[Value]) -> list[Value]:
+        """Traces another subgraph in place."""
+        require(0 < index < len(self._graphs), f"the file has no subgraph {index}")
+        require(self._depth < MAX_NESTING, f"subgraphs nest more than {MAX_NESTING} deep")
+        graph = self._graphs[index]
+        require(len(inputs) == len(graph.inputs), f"its subgraph takes {len(graph.inputs)} inputs")
+        self._depth += 1
+        results = self._run(_Frame(graph, dict(zip(graph.inputs, inputs, strict=True))))
+        self._depth -= 1
+        return results
+
+    def known(self, value: Value) -> Value:
+        """A value that decides a shape or a branch, as a constant. It may have to be computed."""
+        if value.constant is not None:
+            return value
+        if value not in self.resolved:
+            if self._resolve is None:
+                raise NeedsData(
+                    f"node {self._names[0]!r} needs the values of {value.name!r}, which depend on "
+                    "the model's inputs\n  such a model can be run, but has no graph of fixed sizes"
+                )
+            if self.states:
+                raise UnsupportedError("a model with state may not choose shapes from its data")
+            (array,) = self._resolve(self.finish({value.name: value})).values()
+            self.resolved[value] = self.constant(array, value.dtype)
+        return self.resolved[value]
+
+    def state(self, variable: Variable, type: TensorType) -> Value:
+        """Makes `variable` an input that the runtime feeds back."""
+        self.states[variable.name] = variable
+        return self.add_input(variable.name, type)
+
+    def apply(
+        self,
+        op: Op,
+        *inputs: Value,
+        name: str | None = None,
+        order: Order | None = None,
+        reason: str = "",
+    ) -> Value:
+        """Leaves the file's name for the last of the nodes that an operator becomes."""
+        name = name or "/".join((*self._names, op.name.lower()))
+        return super().apply(op, *inputs, name=name, order=order, reason=reason)
+
+    def _run(self, frame: _Frame) -> list[Value]:
+        self._traced += len(frame.graph.operators) + 1
+        if self._traced > MAX_OPERATORS:
+            raise UnsupportedError(f"it unrolls into more than {MAX_OPERATORS} operators")
+        for operator in frame.graph.operators:
+            names = (frame.graph.tensors[i].name for i in operator.outputs)
+            name = next(names, operator.kind.lower())
+            where = f"node {name!r} ({operator.kind})"
+            try:
+                with self.named(name):
+                    self._add(frame, operator)
+            except (ModelError, UnsupportedError) as error:
+                cause = str(error).removeprefix(f"node {name!r}: ")
+                raise type(error)(f"{where}: {cause}") from None
+            except _MALFORMED as error:
+                raise ModelError(f"{where}: its inputs and options do not fit ({error})") from error
+        return [self._value(frame, index) for index in frame.graph.outputs]
+
+    def _value(self, frame: _Frame, index: int) -> Value:
+        if index not in frame.values:
+            x = frame.graph.tensors[index]
+            if x.is_variable:
+                if self._depth:
+                    raise UnsupportedError("a called subgraph may not have variable tensors")
+                frame.values[index] = self.state(Variable(x.name), x.type)
+            elif x.constant is not None:
+                frame.values[index] = self.add_constant(x.constant, x.type, x.name)
+            else:
+                require(x.type.size == 0, f"nothing makes tensor {x.name!r} before it is used")
+                frame.values[index] = self.constant(np.zeros(x.type.shape), x.type.dtype)
+        return frame.values[index]
+
+    def _add(self, frame: _Frame, operator: Operator) -> None:
+        rule, tensors = RULES[operator.kind], frame.graph.tensors
+        declared = [
+            replace(tensors[i].type, dtype=_computed_as(tensors[i].type.dtype))
+            for i in operator.outputs
+        ]
+        offered = {
+            **operator.options,
+            **({"out": declared[0]} if declared else {}),
+            "kind": operator.kind,
+            "outputs": declared,
+            "intermediates": [tensors[i].type for i in operator.intermediates],
+        }
+        inputs = [None if i < 0 else self._value(frame, i) for i in operator.inputs]
+        results = self._results(rule, inputs, rule.keywords(inputs, offered))
+        count = len(results) - len(rule.updates)
+        require(count == len(declared), f"it gives {count} outputs, not {len(declared)}")
+        for index, value, type in zip(operator.outputs, results, declared, strict=False):
+            require(value.dtype == type.dtype, f"it gives {value.dtype}, not {type.dtype}")
+            require(index not in frame.values, f"{tensors[index].name!r} is made twice")
+            if type.quantization is not None and type.dtype.itemsize <= 2:
+                value = tagged(self, value, type.quantization)
+            if value not in self._christened:
+                self.rename(value, tensors[index].name)
+                self._christened.add(value)
+            frame.values[index] = value
+        for position, value in zip(rule.updates, results[count:], strict=True):
+            index = operator.inputs[position]
+            x = tensors[index]
+            require(x.is_variable, f"its state {x.name!r} is not a variable")
+            frame.values[index] = self.states[x.name].current = self.reshape(value, x.type.shape)
+
+    def _results(
+        self, rule: Rule, inputs: list[Value | None], keywords: Mapping[str, object]
+    ) -> Sequence[Value]:
+        try:
+            made = rule.function(self, *inputs, **keywords)
+        except UnknownValueError as error:
+            known = [self.known(x) if x is error.value else x for x in inputs]
+            return self._results(rule, known, keywords)
+        return [made] if isinstance(made, Value) else made
+
+
+def _computed_as(dtype: DType) -> DType:
+    return FLOAT32 if dtype == np.float16 else dtype
