@@ -65,12 +65,11 @@ class Tracer(Builder):
         results = zip(frame.graph.outputs, self._run(frame), strict=True)
         outputs = {tensors[i].name: self.cast(y, tensors[i].type.dtype) for i, y in results}
         states = {name: f"{name}/next" for name in self.states}
-        for x in self._inputs:
-            if x.name in states:
-                last = self.states[x.name].current or x
-                fits = (last.shape, last.dtype) == (x.shape, x.dtype)
-                require(fits, f"the variable {x.name!r} is {x.type}, but is given {last.type}")
-                outputs[states[x.name]] = last
+        for first in (value for value in self._inputs if value.name in states):
+            last = self.states[first.name].current or first
+            fits = (last.shape, last.dtype) == (first.shape, first.dtype)
+            require(fits, f"the variable {first.name!r} is {first.type}, but is given {last.type}")
+            outputs[states[first.name]] = last
         return self.finish(outputs, states)
 
     def call(self, index: int, inputs: Sequence[Value]) -> list[Value]:
