@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 
@@ -52,11 +52,11 @@ class Split:
         return f"{self.axis}:{','.join(pieces)}"
 
 
-def parse_splits(split: str | Split | Sequence[str | Split] | None) -> tuple[Split, ...]:
+def parse_splits(split: str | Split | Iterable[str | Split] | None) -> tuple[Split, ...]:
     """The `split` option as `Split`s, in the order in which they apply."""
     if split is None:
         return ()
-    items = split if isinstance(split, list | tuple) else [split]
+    items = split if isinstance(split, Iterable) and not isinstance(split, str) else [split]
     return tuple(item if isinstance(item, Split) else _parse(item) for item in items)
 
 

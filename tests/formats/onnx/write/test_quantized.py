@@ -6,7 +6,7 @@ from fissile.ir.interpret import interpret
 from fissile.ir.types import INT8
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv
-from fissile.ops.expression import Fn
+from fissile.ops.expression import Fn, call
 from fissile.ops.integer_arithmetic import Arithmetic, arithmetic
 from fissile.ops.integer_softmax import IntegerSoftmax
 from fissile.ops.quantize import Grid, Rounding, dequantize, quantize, requantize
@@ -40,6 +40,18 @@ def test_layers_that_round_as_onnx_does_are_its_own_ops():
         dequantize(b, conv(b, quantized_input(b), Rounding.FLOAT32), RESULT.quantization)
     )
     assert op_types(graph) == ["QuantizeLinear", "QLinearConv", "Clip", "DequantizeLinear"]
+    feeds = feeds_for(graph)
+    assert_same_outputs(run_written(graph, feeds), interpret(graph, feeds))
+
+
+def test_a_map_between_two_grids_is_written_as_qdq():
+    def added(*stored):
+        first, second = (SOURCE.centre(x).cast("float32") * SOURCE.scale for x in stored)
+        return RESULT.store(call(Fn.ROUND, (first + second) / 0.047))
+
+    b = Builder()
+    graph = b.build(b.map(added, b.input("x", (99,), "int8"), b.input("y", (99,), "int8")))
+    assert op_types(graph) == ["DequantizeLinear", "DequantizeLinear", "Add", "QuantizeLinear"]
     feeds = feeds_for(graph)
     assert_same_outputs(run_written(graph, feeds), interpret(graph, feeds))
 

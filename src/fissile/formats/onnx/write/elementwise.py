@@ -1,8 +1,8 @@
-"""A `Map`'s expression as ONNX nodes: activations by their names, and the rest one by one."""
+"""A `Map`'s expression as ONNX nodes: activations and quantisation by name, the rest one by one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from fissile.formats.onnx.write.emitter import Emitter, Tensor, integers, writes
 from fissile.formats.onnx.write.functions import write_function
 from fissile.ir.graph import Value
-from fissile.ir.types import FLOAT32, Array
+from fissile.ir.types import FLOAT32, INT8, INT32, UINT8, Array, DType
 from fissile.ops.elementwise import Map, broadcast_shape
 from fissile.ops.expression import Expr, Fn
 
@@ -55,10 +55,9 @@ def write_expression(out: Emitter, body: Expr, inputs: Sequence[Value]) -> Tenso
 
 def _idiom(expr: Expr, inputs: Sequence[Value]) -> Idiom | None:
     if expr.dtype != FLOAT32:
-        return None
-    matchers: tuple[Callable[[Expr], Idiom | None], ...] = (_hard_swish, _hard_sigmoid, _clip)
-    found = (match(expr) for match in matchers)
-    return next(filter(None, found), None) or _leaky_relu(expr, inputs)
+        return _quantize(expr)
+    activation = _hard_swish(expr) or _hard_sigmoid(expr) or _clip(expr)
+    return activation or _leaky_relu(expr, inputs) or _dequantize(expr)
 
 
 def _with_literal(expr: Expr, fn: Fn) -> tuple[Expr, float] | None:
@@ -99,6 +98,40 @@ def _hard_swish(expr: Expr) -> Idiom | None:
             if _hard_sigmoid(gate) == ("HardSigmoid", [x], slope):
                 return "HardSwish", [x], {}
     return None
+
+
+def _quantize(expr: Expr) -> Idiom | None:
+    bounded = _between(expr.operands[0]) if expr.fn is Fn.CAST else None
+    if expr.dtype not in (INT8, UINT8) or bounded is None or bounded[0].dtype != FLOAT32:
+        return None
+    steps, zero = _with_literal(bounded[0], Fn.ADD) or (bounded[0], 0.0)
+    limits = np.iinfo(expr.dtype)
+    if steps.fn is not Fn.ROUND or bounded[1:] != (limits.min, limits.max):
+        return None
+    real, scale = steps.operands[0], 1.0
+    if real.fn is Fn.DIV and real.operands[1].fn is Fn.LITERAL:
+        real, scale = real.operands[0], real.operands[1].value
+    return _on_grid("QuantizeLinear", real, scale, zero, expr.dtype)
+
+
+def _dequantize(expr: Expr) -> Idiom | None:
+    scaled = _with_literal(expr, Fn.MUL)
+    steps = scaled[0].operands[0] if scaled and scaled[0].fn is Fn.CAST else None
+    if scaled is None or steps is None or steps.fn is not Fn.SUB or steps.dtype != INT32:
+        return None
+    wide, zero = steps.operands
+    if wide.fn is not Fn.CAST or zero.fn is not Fn.LITERAL:
+        return None
+    stored = wide.operands[0]
+    return _on_grid("DequantizeLinear", stored, scaled[1], zero.value, stored.dtype)
+
+
+def _on_grid(op_type: str, x: Expr, scale: float, zero: float, dtype: DType) -> Idiom | None:
+    if dtype not in (INT8, UINT8) or not 0 < scale < np.inf:
+        return None
+    if zero not in range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1):
+        return None
+    return op_type, [x, np.array(scale, FLOAT32), np.array(zero, dtype)], {}
 
 
 def _leaky_relu(expr: Expr, inputs: Sequence[Value]) -> Idiom | None:
