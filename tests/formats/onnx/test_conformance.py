@@ -17,7 +17,7 @@ REFUSED = {
     "GGUF's packed formats": r"dequantizepacked.*",
     "ONNX's test and ONNX Runtime disagree": r"averagepool_3d_dil.*_pad_is_1_ceil_mode_is_True",
 }
-AT_LEAST = 2070
+AT_LEAST = 2119
 
 
 def plain_cases():

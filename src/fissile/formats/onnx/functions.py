@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fissile.errors import UnsupportedError
+from fissile.errors import ModelError, UnsupportedError
 from fissile.formats.onnx.schema import AttributeProto, FunctionProto, NodeProto
 from fissile.ir.types import TensorType
 
@@ -29,12 +29,17 @@ def standard_function(
     node: NodeProto, opset: int, types: Sequence[TensorType | None]
 ) -> tuple[FunctionProto, list[AttributeProto]]:
     """The body for a node with inputs of these types, and its attributes, defaults first."""
+    from onnx.shape_inference import InferenceError
+
     schema = standard_schema(node.op_type, opset)
     if schema.has_context_dependent_function:
         version = _nearest(schema.context_dependent_function_opset_versions, opset)
-        data = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), [_serialized(x) for x in types]
-        )
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), [_serialized(x) for x in types]
+            )
+        except (InferenceError, RuntimeError) as error:
+            raise ModelError(str(error)) from None
     else:
         version = _nearest(schema.function_opset_versions, opset)
         data = schema.get_function_with_opset_version(version)

@@ -213,6 +213,8 @@ class Tracer(Builder):
                 raise
             reason = str(error).removeprefix(f"node {step.name!r}: ")
             raise type(error)(f"{step}: {reason}") from None
+        except MemoryError:
+            raise UnsupportedError(f"{step} makes a constant that does not fit in memory") from None
         except _MALFORMED as error:
             where = f"{step}: " * (len(self._steps) == 1)
             raise ModelError(f"{where}its inputs and attributes do not fit ({error})") from error

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from fissile.errors import UnsupportedError
+from fissile.errors import ModelError, UnsupportedError
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
@@ -29,6 +29,8 @@ def activation(op_type: str, domain: str = "") -> Callable[[Activation], Activat
 
     def register(function: Activation) -> Activation:
         def apply(b: Tracer, x: Value, **attributes: object) -> Value:
+            if x.dtype.kind not in ("iuf" if op_type in ("Relu", "Shrink") else "f"):
+                raise ModelError(f"it cannot take {x.dtype}")
             return b.map(partial(function, **attributes), x)
 
         signature = inspect.signature(function)

@@ -76,7 +76,7 @@ def _variadic(fn: Fn, b: Tracer, first: Value, *rest: Value) -> Value:
 
 def _apply(fn: Fn, b: Tracer, *inputs: Value) -> Value:
     dtype = inputs[0].dtype
-    if dtype.kind not in ("biu" if fn in _BITWISE else "biuf"):
+    if dtype.kind not in ("biu" if fn in _BITWISE else "biuf" if fn is Fn.EQUAL else "iuf"):
         raise ModelError(f"it cannot take {dtype}")
     return b.map(partial(call, fn), *inputs)
 

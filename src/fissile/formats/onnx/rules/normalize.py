@@ -158,9 +158,10 @@ def local_response_normalization(
     b: Tracer, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     squares = b.reshape(b.mul(x, x), (x.shape[0], 1, x.shape[1], prod(x.shape[2:])))
-    pads = (((size - 1) // 2, size // 2), (0, 0))
-    means = b.reshape(b.apply(AveragePool((1, 1), (1, 1), pads, (size, 1), pads), squares), x.shape)
-    return b.map(lambda v, mean: v / call(Fn.POW, mean * alpha + bias, beta), x, means)
+    taps = min(size, 2 * x.shape[1])  # A wider window only sees more padding.
+    pads, gain = (((taps - 1) // 2, taps // 2), (0, 0)), alpha * taps / size
+    means = b.reshape(b.apply(AveragePool((1, 1), (1, 1), pads, (taps, 1), pads), squares), x.shape)
+    return b.map(lambda v, mean: v / call(Fn.POW, mean * gain + bias, beta), x, means)
 
 
 def affine(b: Tracer, x: Value, scale: Value, bias: Value | None) -> Value:

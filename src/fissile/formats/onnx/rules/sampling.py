@@ -22,7 +22,7 @@ Taps: TypeAlias = list[tuple[Value, Value]]
 """Along one axis: indices that are inside it, each with its weight."""
 
 _CUBIC = -0.75
-_MOST_SAMPLES = 128
+_MOST_SAMPLES = 64
 _POINTS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 
 

@@ -29,7 +29,8 @@ def top_k(
     largest: int = 1,
     sorted: int = 1,
 ) -> tuple[Value, Value]:
-    indices = b.apply(ArgSort(resolve_axis(axis, x.rank), b.number(count or k), bool(largest)), x)
+    (wanted,) = b.integers(count or [k])
+    indices = b.apply(ArgSort(resolve_axis(axis, x.rank), wanted, bool(largest)), x)
     return gather_elements(b, x, indices, axis=axis), indices
 
 
