@@ -1,0 +1,81 @@
+"""The `fissile` program: its commands, and how their failures end."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from fissile.cli.settings import Command
+from fissile.cli.terminal import note
+from fissile.errors import Error
+
+COMMANDS: tuple[Command, ...] = ()
+
+MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fissile {version('fissile')}")
+        raise typer.Exit
+
+
+def _fissile(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Compiles ONNX and TFLite models for this processor, and cuts them to fit."""
+
+
+def _application() -> typer.Typer:
+    app = typer.Typer(
+        callback=_fissile,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for command in COMMANDS:
+        app.command()(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _application()(arguments or ["--help"], prog_name="fissile", standalone_mode=False)
+        sys.stdout.flush()
+    except typer.TyperException as error:
+        path = getattr(getattr(error, "ctx", None), "command_path", "fissile")
+        return _fail(f"{error.format_message()}\n  try `{path} --help`")
+    except Error as error:
+        return _fail(str(error))
+    except MemoryError as error:
+        detail = f": {error}" if str(error) else ""
+        return _fail(f"out of memory{detail}\n  try a budget with --memory, or a smaller input")
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except OSError as error:
+        return _fail(str(error))
+    except (KeyboardInterrupt, typer.Abort):
+        status = INTERRUPTED
+    if status == INTERRUPTED:
+        note("interrupted")
+    return int(status or 0)
+
+
+def _fail(message: str) -> int:
+    note(f"error: {message}")
+    return MISTAKE
