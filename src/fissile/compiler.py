@@ -29,8 +29,9 @@ def transform(
     graph: Graph, options: Options, lanes: int, expressible: Expressible | None = None
 ) -> Graph:
     """What does not depend on who will run the graph: it could still be written to a file."""
+    graph = fold_quantization(graph)
     graph = apply_hints(graph, options.hints)
-    graph = simplify(fold_quantization(graph))
+    graph = simplify(graph)
     return split(graph, options.splits, lanes, expressible) if options.splits else graph
 
 
