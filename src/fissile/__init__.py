@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fissile.ir.graph import Graph
     from fissile.ops.builder import Builder
     from fissile.passes.split import Split
+    from fissile.rewriting import rewrite, write
 
 __all__ = [
     "BudgetError",
@@ -30,10 +31,18 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "read",
+    "rewrite",
+    "write",
 ]
 
 # Imported on first use, so that `fissile --help` does not wait for NumPy and LLVM.
-_HOMES = {"Builder": "ops.builder", "Graph": "ir.graph", "Split": "passes.split"}
+_HOMES = {
+    "Builder": "ops.builder",
+    "Graph": "ir.graph",
+    "Split": "passes.split",
+    "rewrite": "rewriting",
+    "write": "rewriting",
+}
 
 if not TYPE_CHECKING:
 

@@ -10,11 +10,12 @@ from typing import Annotated
 
 import typer
 
+from fissile.cli.rewrite import rewrite
 from fissile.cli.settings import Command
 from fissile.cli.terminal import note
 from fissile.errors import Error
 
-COMMANDS: tuple[Command, ...] = ()
+COMMANDS: tuple[Command, ...] = (rewrite,)
 
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 

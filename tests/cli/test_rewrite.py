@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import fissile
+from fissile import rewriting
+from tests.support.answers import assert_same
+
+
+def answer(path, x):
+    return onnxruntime.InferenceSession(path).run(None, {"image": x})[0]
+
+
+@pytest.mark.parametrize("split", ["h:2,1", "cin:1,1"])
+def test_the_cut_file_answers_as_the_original_in_onnx_runtime(cli, network, split):
+    result = cli("rewrite", network, "-o", "cut é.ONNX", "--split", split)
+    assert "transposes: 0 before, 0 after" in result.out
+    onnx.checker.check_model(onnx.load("cut é.ONNX", format="protobuf"), full_check=True)
+    x = np.random.default_rng(0).standard_normal((1, 3, 16, 12), np.float32)
+    assert_same(answer("cut é.ONNX", x), answer(network, x))
+    assert len(fissile.read("cut é.ONNX").nodes) > len(fissile.read(network).nodes)
+
+
+def test_transposes_that_cancel_are_counted(cli):
+    b = fissile.Builder()
+    x = b.transpose(b.input("x", (2, 3, 4)), (1, 2, 0))
+    fissile.write(b.build(b.transpose(b.relu(x), (2, 0, 1))), "turns.onnx")
+    assert "2 before, 0 after" in cli("rewrite", "turns.onnx", "-o", "turns.onnx").out
+
+
+def test_a_file_that_disagrees_is_not_kept(cli, network, tmp_path, monkeypatch):
+    def broken(graph, *options, **named):
+        return replace(graph, outputs={"features": graph.nodes[0].output})
+
+    monkeypatch.setattr(rewriting, "rewrite", broken)
+    assert "was not written" in cli("rewrite", network, "-o", "cut.onnx", status=1).err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_path_must_name_a_format(cli, network):
+    assert ".onnx" in cli("rewrite", network, "-o", "cut.bin", status=2).err
+
+
+def test_only_graphs_are_rewritten(network, tmp_path):
+    with pytest.raises(fissile.InputError, match=r"fissile\.read"):
+        fissile.rewrite(network)
+    with pytest.raises(fissile.InputError, match=r"fissile\.read"):
+        fissile.write(network, tmp_path / "x.onnx")
