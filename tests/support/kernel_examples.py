@@ -121,7 +121,7 @@ def long_reduce(rng):
     axes = _any_axes(rng, len(shape))[: 1 if kind.gives_index else None]
     if not kind.gives_index and flip(rng, 0.1):
         shape = tuple(0 if axis == axes[0] else n for axis, n in enumerate(shape))
-    x = tensor(rng, shape, pick(rng, ("float32", "float32", "int8", "int32", "int64")))
+    x = tensor(rng, shape, pick(rng, ("float32", "float32", "float64", "int8", "int32", "int64")))
     if kind is Reduction.MEAN and x.dtype == "int8":
         x = x.astype("int32")
     if x.dtype.kind == "f":

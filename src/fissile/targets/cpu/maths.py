@@ -114,42 +114,40 @@ def _scaled(x: Val, exponent: Val) -> Val:
     return x
 
 
-def _exp_near_zero(x: Val, n: Val) -> Val:
-    """exp(x) / 2**n"""
-    short = 0.693359375  # few enough bits that its multiples are exact
-    rest = multiply_add(n, short - LN2, multiply_add(n, -short, x))
-    return _horner(rest, polynomial(math.exp, -LN2 / 2, LN2 / 2, 5))
-
-
 def exp(x: Val) -> Val:
     x = minimum(maximum(x, -110.0), 90.0)
     n = multiply_add(x, LOG2E, _WHOLE) - _WHOLE
-    return _scaled(_exp_near_zero(x, n), n)
+    short = 0.693359375  # near ln 2, in few enough bits that its multiples are exact
+    rest = multiply_add(n, short - LN2, multiply_add(n, -short, x))
+    return _scaled(_horner(rest, polynomial(math.exp, -LN2 / 2, LN2 / 2, 5)), n)
+
+
+def _quick_exp2(t: Val, degree: int) -> Val:
+    """2**t, for any t with AVX-512, and otherwise from -126 to 128."""
+    if _has_avx512(t):
+        fraction = _avx512("mask.reduce", t, t.code.constant(9, INT32), rounded=True)
+        near = _horner(fraction, polynomial(_exp2, 0, 1, degree))
+        return _avx512("mask.scalef", near, t, rounded=True)
+    biased = t + (_WHOLE + 127)
+    near = _horner(t - (biased - (_WHOLE + 127)), polynomial(_exp2, -0.5, 0.5, degree))
+    return near * (biased.bits_as(INT32) << 23).bits_as(FLOAT32)
 
 
 def decay(x: Val) -> Val:
-    """exp(x) for x <= 0. Below 1e-30 it is 0, since subnormal shares of a sum would be slow."""
-    least = -69.0
-    inside = maximum(x, least)
-    biased = multiply_add(inside, LOG2E, _WHOLE + 127)
-    scale = (biased.bits_as(INT32) << 23).bits_as(FLOAT32)
-    return select(x < least, 0.0, _exp_near_zero(inside, biased - (_WHOLE + 127)) * scale)
+    """exp(x) for x <= 0. Below 2**-100 it is 0, since subnormal shares of a sum would be slow."""
+    t = x * LOG2E
+    return select(t < -100, 0.0, _quick_exp2(maximum(t, -100.0), 5))
 
 
 def sigmoid(x: Val) -> Val:
     t = x * -LOG2E
-    if _has_avx512(x):
-        fraction = _avx512("mask.reduce", t, x.code.constant(9, INT32), rounded=True)
-        power = _horner(fraction, polynomial(_exp2, 0, 1, 4))
-        divisor = _avx512("mask.scalef", power, t, rounded=True) + 1
-        guess = _avx512("rcp14", divisor)
-        # An infinite divisor makes the error NaN, which `minimum` drops.
-        error = minimum(x.like(1), multiply_add(-divisor, guess, 1))
-        return multiply_add(guess, error, guess)
-    t = minimum(maximum(t, -64.0), 128.0)
-    biased = t + (_WHOLE + 127)
-    power = _horner(t - (biased - (_WHOLE + 127)), polynomial(_exp2, -0.5, 0.5, 4))
-    return 1 / multiply_add(power, (biased.bits_as(INT32) << 23).bits_as(FLOAT32), 1)
+    if not _has_avx512(x):
+        return 1 / (_quick_exp2(minimum(maximum(t, -64.0), 128.0), 4) + 1)
+    divisor = _quick_exp2(t, 4) + 1
+    guess = _avx512("rcp14", divisor)
+    # An infinite divisor makes the error NaN, which `minimum` drops.
+    error = minimum(x.like(1), multiply_add(-divisor, guess, 1))
+    return multiply_add(guess, error, guess)
 
 
 def _split(x: Val) -> tuple[Val, Val]:

@@ -79,6 +79,8 @@ def _block_axes(nest: Sequence[Axis], lanes: int, is_cheap: bool) -> tuple[int, 
         pairs = zip(strides, nest[1].strides, strict=True)
         has_gaps = any(known(a, 1) and not known(b, 0) and not known(b, size) for a, b in pairs)
         is_packed = known(nest[1].strides[0], size) and not (has_gaps and is_cheap)
+        if isinstance(nest[1].size, int) and nest[1].size * 4 <= lanes:
+            return None
         if is_packed and (
             size <= _FEW_ROWS or not all(known(s, 0) or known(s, 1) for s in strides)
         ):

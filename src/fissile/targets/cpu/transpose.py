@@ -4,9 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fissile.ir.types import BOOL, UINT8
+from fissile.ir.types import BOOL, INT32, UINT8, DType
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, minimum
+from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.nest import known, times
+
+
+def can_permute(machine: Machine, dtype: DType, lanes: int) -> bool:
+    feature = {8: "avx2", 16: "avx512f"}.get(lanes)
+    return dtype.itemsize == 4 and feature is not None and machine.has(feature)
+
+
+def permuted(vector: Val, picks: Val) -> Val:
+    """Lanes by their int32 positions, which are not known until it runs. See `can_permute`."""
+    name = "llvm.x86.avx2.permd" if vector.lanes == 8 else "llvm.x86.avx512.permvar.si.512"
+    bits = vector.code.call(name, INT32, vector.lanes, vector.bits_as(INT32), picks)
+    return bits.bits_as(vector.dtype)
 
 
 def row_blocks(code: Code, size: Int, most: int) -> Iterator[tuple[Int, int]]:

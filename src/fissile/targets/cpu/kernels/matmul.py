@@ -46,8 +46,6 @@ from fissile.targets.registry import kernel
 
 LEFT, RIGHT, BIAS = -3, -2, -1
 """Operands of the loop nest, after those of `results`."""
-_LONGEST = 12
-"""Rows in a tile. Each may need an address register."""
 _AHEAD = 1024
 """Elements by which a lone tile fetches ahead of itself."""
 
@@ -60,10 +58,10 @@ def matmul(context: Context[MatMul]) -> Iterator[Offer]:
     depth, columns = b.shape[-2:]
     is_constant = context.is_constant(1) and b.size > 0
     rows = result.size // columns if prod(b.shape[:-2]) == 1 else result.shape[-2]
-    if context.fixed:
-        tile = choose_tile(machine, columns, rows, _LONGEST)
-    else:
-        tile = choose_tile(machine, columns if is_constant else 4 * machine.lanes, None, _LONGEST)
+    width = columns if context.fixed or is_constant else 4 * machine.lanes
+    # Each row is a stream from memory of its own, so a tile is tall only if it cannot be wide.
+    tallest = min(max(24 // -(-width // machine.lanes), 6), 12)
+    tile = choose_tile(machine, width, rows if context.fixed else None, tallest)
     vectors = -(-columns // tile.lanes)
     each = depth * tile.step_cycles(rows, columns) + rows * vectors * context.store_cycles
     cycles = 20 + each * result.size / (rows * columns)
@@ -94,15 +92,17 @@ def matmul(context: Context[MatMul]) -> Iterator[Offer]:
         return slabs[0] if len(slabs) == 1 else np.concatenate(slabs, axis=-1)
 
     nbytes = 4 * b.size // columns * padded(columns, tile.lanes)
+    panels_outermost = nbytes > machine.l2 // 4
     form = ("matmul", b.shape, tile.vectors, tile.lanes, slab)
     yield Offer(
         f"matmul {tile}",
-        Packed(tile, context.epilogue, b.shape, slab, nbytes > machine.l2 // 4),
+        Packed(tile, context.epilogue, b.shape, slab, panels_outermost),
         cycles,
         granule,
         axes,
         weights=(context.pack(1, form, nbytes, pack),),
         packed=frozenset({1}),
+        pixels_per_pass=0 if panels_outermost else tile.pixels,
         in_place=context.epilogue_operands if slab == depth else frozenset(),
     )
 

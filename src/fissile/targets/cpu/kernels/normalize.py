@@ -84,7 +84,10 @@ class Shares(_Groups):
         # The powers wait in the output, unless an operand of the epilogue might lie there.
         along = some.folded[0] if some.across is None else some.across
         keeps = not self.log and len(some.pointers) == 2 and known(along.strides[0], 1)
-        keeps = keeps and some.pointers[0].dtype == FLOAT32
+        is_short = (
+            some.across is None and isinstance(along.size, int) and along.size <= 2 * some.lanes
+        )
+        keeps = keeps and some.pointers[0].dtype == FLOAT32 and not is_short
 
         def power(spot: Spot) -> Val:
             value = maths.decay(spot.load() - tops[spot.group])

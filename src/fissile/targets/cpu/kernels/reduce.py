@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fissile.ir.types import BOOL, FLOAT32, INT32, INT64, DType
+from fissile.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from fissile.ops.pool import highest, lowest
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.targets.cpu.dsl import Int, Val, maximum, minimum, select
@@ -26,7 +26,7 @@ _LAST_POSITION = 2**31 - 1
 def reduce(context: Context[Reduce]) -> Iterator[Offer]:
     (x,), op, result = context.types, context.op, context.result
     picks = op.kind.gives_index or op.kind in (Reduction.MIN, Reduction.MAX)
-    if not (x.dtype == FLOAT32 or x.dtype.kind in "iu" or (x.dtype == BOOL and picks)):
+    if not (x.dtype in (FLOAT32, FLOAT64) or x.dtype.kind in "iu" or (x.dtype == BOOL and picks)):
         return
     if op.kind.gives_index and op.count(x) > _LAST_POSITION:
         return

@@ -18,6 +18,7 @@ from fissile.targets.cpu.moves import can_move, memory_order, move_cycles, posit
 from fissile.targets.cpu.nest import lanes_for, strips, times, unwrapped
 from fissile.targets.cpu.sweep import short_axes
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.transpose import can_permute, permuted
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
 
@@ -33,16 +34,27 @@ def resize(context: Context[Resize]) -> Iterator[Offer]:
         return
     taps = tuple(0 if axis is None else axis.taps[0].shape[1] for axis in axes)
     innermost = [axis for axis in result.order if result.shape[axis] > 1][-1:]
-    per_tap = 0.7 * (context.machine.lanes if any(taps[axis] for axis in innermost) else 1)
+    close = tuple(axis is not None and _is_close(axis, context.machine.lanes) for axis in axes)
+    gathers = any(taps[axis] and not close[axis] for axis in innermost)
+    per_tap = 1.5 * context.machine.lanes if gathers else 1
     whole = short_axes([result], context.machine.lanes)
     yield Offer(
         f"resize {'blended' if any(blends) else 'nearest'}",
-        Resample(taps, blends, context.epilogue),
+        Resample(taps, blends, close, context.epilogue),
         move_cycles(context, per_tap * prod(n for n in taps if n)),
         granule=tuple(int(axis not in whole) for axis in range(x.rank)),
         weights=tuple(_table(axis) for axis in axes if axis is not None),
         in_place=context.epilogue_operands,
     )
+
+
+def _is_close(sampling: Sampling, lanes: int) -> bool:
+    """Whether the same tap of any `lanes` outputs in a row lies within one vector, in order."""
+    indices = sampling.taps[0]
+    gap = min(lanes, len(indices)) - 1
+    reach = indices[gap:] - indices[: len(indices) - gap]
+    in_order = (np.diff(indices, axis=0) >= 0).all()
+    return bool(sampling.target >= sampling.source and in_order and reach.max() < lanes)
 
 
 def _table(sampling: Sampling) -> Weights:
@@ -62,6 +74,8 @@ class _Tap(NamedTuple):
     weight: Val | None = None
     offsets: Val | None = None
     """For each lane, if vectors run along a resized axis."""
+    reach: Val | None = None
+    """How many elements from `source` on hold all the lanes, if one vector does."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,8 @@ class Resample(Kernel):
     taps: tuple[int, ...]
     """For each axis; 0 if it is not resized."""
     blends: tuple[bool, ...]
+    close: tuple[bool, ...]
+    """Where one load and a permutation can stand in for a gather."""
     epilogue: Epilogue
 
     def emit(self, frame: Frame) -> None:
@@ -109,8 +125,13 @@ class Resample(Kernel):
         x, outputs, found = frame.input(0), frame.output.shape[axis], []
         table = frame.weights[sum(map(bool, self.taps[:axis]))].to(INT32) + output
         for number in which:
-            index = (table + times(number, outputs)).load(lanes, filled)
-            offset = index
+            row = table + times(number, outputs)
+            offset = index = row.load(lanes, filled)
+            skipped: Int = 0
+            reach = None
+            if self.close[axis] and x.is_dense(axis) and can_permute(frame.machine, x.dtype, lanes):
+                skipped = row.load()
+                offset, reach = index - skipped, row[filled - 1] - skipped + 1
             if lanes == 1 or not x.is_dense(axis):
                 offset = frame.code.index(x.offset(axis, index.to(frame.code.word))).splat(lanes)
             weight = None
@@ -122,9 +143,9 @@ class Resample(Kernel):
                 if weight is not None and tap.weight is not None:
                     both = weight * tap.weight
                 if lanes == 1:
-                    found.append(_Tap(tap.source + offset, both, tap.offsets))
+                    found.append(tap._replace(source=tap.source + offset, weight=both))
                 else:
-                    found.append(_Tap(tap.source, both, offset))
+                    found.append(_Tap(tap.source + skipped, both, offset, reach))
         return found
 
     def _line(self, frame: Frame, axis: int, at: list[Int], taps: list[_Tap]) -> None:
@@ -138,6 +159,8 @@ class Resample(Kernel):
             at[axis] = span.start + first
 
             def value(tap: _Tap, filled: Int = filled) -> Val:
+                if tap.offsets is not None and tap.reach is not None:
+                    return permuted(tap.source.load(lanes, tap.reach), tap.offsets)
                 if tap.offsets is not None:
                     return tap.source.gather(tap.offsets, tap.source.mask(lanes, filled))
                 along = 0 if is_resized else times(at[axis], stride)
