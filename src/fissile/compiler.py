@@ -12,6 +12,7 @@ from fissile.passes.fuse import fuse
 from fissile.passes.hints import apply_hints
 from fissile.passes.layout import assign_layouts
 from fissile.passes.quantized import fold_quantization
+from fissile.passes.row_partials import fold_rows_first
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
 from fissile.plan.cost import Resources
@@ -49,6 +50,7 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     graph = decompose(
         graph, lambda node: (node.device or options.devices[0]) != CPU or on_cpu(node)
     )
+    graph = graph if options.memory is None else fold_rows_first(graph)
     graph = fuse(graph, takes_epilogue)
     return assign_layouts(graph, demands)
 

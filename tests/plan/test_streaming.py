@@ -1,0 +1,97 @@
+"""Whatever the planner chooses, the answer is that of the whole graph."""
+
+import numpy as np
+import pytest
+
+import fissile
+from fissile.ir.interpret import interpret
+from fissile.plan import search
+from tests.support.answers import assert_same_outputs
+from tests.support.graphs import feeds_for, random_graph, random_integer_graph
+from tests.support.running import program_of, run_poisoned
+
+
+def chain(height, width, channels=16, layers=4, batch=1, pooled=False):
+    rng, b = np.random.default_rng(0), fissile.Builder()
+    x = b.input("x", (batch, 3, height, width))
+    for _ in range(layers):
+        x = b.relu(b.conv(x, rng.normal(size=(channels, x.shape[1], 3, 3)) / 8, padding=1))
+    x = b.reduce("mean", x, (2, 3)) if pooled else b.conv(x, rng.normal(size=(3, channels, 1, 1)))
+    return b.build(x)
+
+
+def assert_right(graph, **options):
+    feeds, model = feeds_for(graph), fissile.compile(graph, **options)
+    assert_same_outputs(run_poisoned(model, feeds), interpret(graph, feeds))
+    return model
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_least_memory_keeps_the_answer(seed):
+    graph, _ = random_graph(seed)
+    least = assert_right(graph, memory="min", threads=1 + seed % 3)
+    usual = fissile.compile(graph, threads=1 + seed % 3)
+    assert least.report.arena_bytes <= usual.report.arena_bytes
+
+
+@pytest.mark.parametrize("seed", range(100, 124))
+def test_any_schedule_keeps_the_answer(seed, monkeypatch):
+    """Random costs reach the bands, strips and crews that the real ones seldom choose."""
+    rng, real = np.random.default_rng(seed), search.groups_ending_at
+
+    def at_random(*arguments):
+        for candidates in real(*arguments):
+            possible = np.isfinite(candidates.cycles)
+            candidates.cycles = np.where(possible, rng.random(len(possible)), np.inf)
+            yield candidates
+
+    monkeypatch.setattr(search, "groups_ending_at", at_random)
+    graph, _ = random_integer_graph(seed) if seed % 6 == 0 else random_graph(seed)
+    assert_right(graph, memory="1GiB", threads=1 + seed % 3)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_minimum_of_a_refused_budget_compiles(threads):
+    graph = chain(40, 50)
+    with pytest.raises(fissile.BudgetError, match="does not fit in 64 B") as refusal:
+        fissile.compile(graph, memory=64, threads=threads)
+    minimum = refusal.value.minimum
+    assert assert_right(graph, memory=minimum, threads=threads).report.arena_bytes <= minimum
+    assert fissile.compile(graph, memory="min", threads=threads).report.arena_bytes == minimum
+
+
+def test_rings_recompute_nothing():
+    model = assert_right(chain(200, 24), memory="20KiB", threads=1)
+    assert model.report.arena_bytes <= 20 * 1024 < 200 * 24 * 16 * 4
+    assert model.report.macs == model.report.macs_uncut
+
+
+def test_wide_rows_run_in_strips():
+    model = assert_right(chain(12, 2000), memory="64KiB", threads=2)
+    assert model.report.arena_bytes <= 64 * 1024 < 2000 * 16 * 4
+    assert 1 < model.report.macs / model.report.macs_uncut < 1.3
+
+
+def test_a_batch_runs_one_item_at_a_time():
+    one, many = (assert_right(chain(20, 20, batch=n), memory="min", threads=1) for n in (1, 5))
+    assert many.report.arena_bytes == one.report.arena_bytes
+
+
+def test_a_global_pool_does_not_need_its_whole_input():
+    model = assert_right(chain(300, 60, pooled=True), memory="96KiB", threads=2)
+    assert model.report.arena_bytes <= 96 * 1024 < 300 * 60 * 16 * 4 // 10
+
+
+def test_the_program_does_not_grow_with_the_image():
+    small, large = (fissile.compile(chain(n, 64), memory="40KiB", threads=1) for n in (200, 2000))
+    assert len(program_of(large).stages) == len(program_of(small).stages)
+    assert len(program_of(large).groups) == len(program_of(small).groups)
+
+
+def test_elementwise_work_overwrites_its_input():
+    b = fissile.Builder()
+    x = b.conv(b.input("x", (1, 3, 30, 30)), np.ones((16, 3, 3, 3)) / 9, padding=1)
+    for _ in range(3):  # each mean needs all of x, so none of this can stream
+        x = b.tanh(b.sub(x, b.reduce("mean", x, (2, 3))))
+    model = assert_right(b.build(b.reduce("max", x, 2)), memory="min", threads=1)
+    assert model.report.arena_bytes < 1.1 * x.type.nbytes
