@@ -7,7 +7,7 @@ afterwards, and every buffer touches a page that faults.
 import ctypes
 import mmap
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -197,10 +197,12 @@ def _broadcast_axes(node, position, fixed):
     return {a for a, rule in enumerate(node.access[position]) if isinstance(rule, Broadcast)}
 
 
-def _unsized(layout):
-    strides = tuple(s if s in (0, 1) else None for s in layout.strides)
+def _unsized(layout, stays=lambda: False):
+    """What is compiled in when sizes may change. A plan knows that some of them stay."""
+    shape = tuple(n if stays() else None for n in layout.shape)
+    strides = tuple(s if s in (0, 1) or stays() else None for s in layout.strides)
     span = 0 if layout.ring_axis is None else None
-    return replace(layout, shape=(None,) * len(strides), strides=strides, ring_span=span)
+    return replace(layout, shape=shape, strides=strides, ring_span=span)
 
 
 def dense_signature(node, offer, fixed):
@@ -249,7 +251,8 @@ class Call:
                 break
         operands = {**self.inputs, len(node.inputs): self.output}
         exact = {i: x.layout(_broadcast_axes(node, i, fixed)) for i, x in operands.items()}
-        told = {i: layout if fixed else _unsized(layout) for i, layout in exact.items()}
+        stays = partial(flip, rng, 0 if is_plain else pick(rng, (0, 0.5)))
+        told = {i: layout if fixed else _unsized(layout, stays) for i, layout in exact.items()}
         inputs = tuple(told.get(i) for i in range(len(node.inputs)))
         self.signature = Signature(inputs, told[len(inputs)], cut, len(offer.weights))
         self._held = [self._weights(weights) for weights in offer.weights]

@@ -91,7 +91,7 @@ def assert_stands_alone(node, machine, fixed):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_kernels_assemble_for_other_machines(name):
-    others = [MACHINES[key] for key in ("aarch64", "cortex-m4", "cortex-m55", "x86-64-v3")]
+    others = list(MACHINES.values())
     for machine, (found, rng) in zip(others, all_examples(name, len(others)), strict=True):
         fixed = machine.pointer_bits == 32 or flip(rng)
         assert_stands_alone(node_of(found, any_orders(rng, found)), machine, fixed)
@@ -109,6 +109,16 @@ def test_no_function_needs_a_maths_library(name):
         case = example(Map(total + x.cast("uint64").cast(dtype)), np.ones(8, dtype))
         assert offers_of(node_of(case), machine)
         assert_stands_alone(node_of(case), machine, fixed=True)
+
+
+@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4", "aarch64"])
+def test_many_transposed_operands_keep_the_frame_small(name):
+    body = argument(0, "f")
+    for i in range(1, 8):
+        body = body * argument(i, "f")
+    case = example(Map(call(Fn.ERF, body)), *[np.ones((40, 40), "f")] * 8)
+    for fixed in (True, False):
+        assert_stands_alone(node_of(case, [(1, 0)] * 8 + [(0, 1)]), MACHINES[name], fixed)
 
 
 @pytest.mark.parametrize("bad", [5, -6, 2**40, -(2**63)])

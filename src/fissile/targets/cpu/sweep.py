@@ -26,6 +26,8 @@ from fissile.targets.cpu.transpose import load_block, row_blocks, store_block
 _CHEAP = 6
 """Cycles for a vector, below which a loop is worth unrolling."""
 _FEW_ROWS = 8
+_HELD = 256
+"""Elements in the blocks of all operands."""
 
 
 def lanes_of(body: Expr, machine: Machine) -> int:
@@ -48,7 +50,9 @@ def sweep(body: Expr, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None
     lanes, nest = lanes_of(body, machine), ordered(axes)
     while len(nest) > 1 and continues(nest[0], nest[1]) is True:
         nest[:2] = [Axis(nest[0].size * nest[1].size, nest[0].strides)]
-    pair = _block_axes(nest, min(lanes, machine.lanes), expression_cycles(body) < _CHEAP)
+    side, is_cheap = min(lanes, machine.lanes), expression_cycles(body) < _CHEAP
+    while (pair := _block_axes(nest, side, is_cheap)) and _spills(body, nest, pair, side):
+        side //= 2
     if pair is None:
         nest = merged(nest, len(pointers))
         if isinstance(nest[0].size, int):
@@ -57,7 +61,7 @@ def sweep(body: Expr, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None
         return
     along, across = pair
     rest = [axis for i, axis in enumerate(nest) if i not in pair]
-    blocks = _Sweep(body, min(lanes, machine.lanes))
+    blocks = _Sweep(body, side)
     rows = [nest[across]]
     if not isinstance(nest[across].size, int) or nest[across].size >= blocks.lanes:
         # The rows are pixels, whose axes may be one run, as the lanes' are when rows are channels.
@@ -67,6 +71,15 @@ def sweep(body: Expr, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None
     first, *outer = merged([nest[along], *rest], len(pointers))
     for start in walk([*outer, *rows[1:]], pointers):
         blocks.blocks(first, rows[0], start)
+
+
+def _spills(body: Expr, nest: Sequence[Axis], pair: tuple[int, int], lanes: int) -> bool:
+    """Whether blocks of every operand would take too much of the stack frame."""
+    along, across = (nest[i] for i in pair)
+    rows = min(across.size, lanes) if isinstance(across.size, int) else lanes
+    blocks = sum(not known(stride, 0) for stride in along.strides[1:])
+    blocks += expression_cycles(body) > 4 * _CHEAP
+    return lanes > 4 and blocks * rows * lanes > _HELD
 
 
 def _block_axes(nest: Sequence[Axis], lanes: int, is_cheap: bool) -> tuple[int, int] | None:
