@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Fused, Mapping
 
 from fissile.ir.graph import Graph, Node
-from fissile.ops.elementwise import Map
+from fissile.ops.elementwise import Fused, Map
 from fissile.options import Options
 from fissile.passes.decompose import decompose
 from fissile.passes.fuse import fuse
@@ -43,15 +43,18 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     def on_cpu(node: Node) -> bool:
         return (node.device or options.devices[0]) == CPU and bool(cpu.offers(node))
 
+    def is_taken_whole(node: Node) -> bool:
+        return (node.device or options.devices[0]) != CPU or on_cpu(node)
+
     def takes_epilogue(node: Node) -> bool:
         return not is_alias(node) and not isinstance(node.op, Map) and on_cpu(node)
 
     graph = transform(graph, options, machine.lanes)
-    graph = decompose(
-        graph, lambda node: (node.device or options.devices[0]) != CPU or on_cpu(node)
-    )
+    graph = decompose(graph, is_taken_whole)
     graph = graph if options.memory is None else fold_rows_first(graph)
     graph = fuse(graph, takes_epilogue)
+    # An epilogue that has no kernel must not take its convolution along to the reference target.
+    graph = decompose(graph, lambda node: not isinstance(node.op, Fused) or is_taken_whole(node))
     return assign_layouts(graph, demands)
 
 
@@ -73,5 +76,9 @@ def plan(
         return place(node, preferred, available)
 
     return make_program(
-        graph, placed, Resources(options.threads, machine.l2), options.memory, symbolic
+        graph,
+        placed,
+        Resources(options.threads, machine.l2, options.recompute),
+        options.memory,
+        symbolic,
     )

@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fissile.ir.access import Access, Follows, Region, Whole, broadcasting
+from fissile.ir.draft import Draft
+from fissile.ir.graph import Value
 from fissile.ir.op import Op, require
 from fissile.ir.types import Array, DType, Quantization, Shape, TensorType
+from fissile.ops.composite import Composite
 from fissile.ops.expression import Expr, Fn, argument, call
 
 
@@ -71,7 +74,7 @@ class Map(Op):
 
 
 @dataclass(frozen=True)
-class Fused(Op):
+class Fused(Composite):
     """`core` of the first `arity` inputs, then `epilogue` of its result and the other inputs.
 
     The epilogue does not broadcast the core's result, so a kernel can apply it in registers.
@@ -116,6 +119,10 @@ class Fused(Op):
 
     def macs(self, *inputs: TensorType) -> int:
         return self.core.macs(*inputs[: self.arity])
+
+    def decompose(self, b: Draft, *inputs: Value) -> Value:
+        inner = b.apply(self.core, *inputs[: self.arity])
+        return b.apply(self.epilogue, inner, *inputs[self.arity :])
 
 
 def core_of(op: Op) -> Op:

@@ -17,8 +17,10 @@ FORK = 2500
 """Handing a group to other threads, and waiting for the last of them."""
 NEAR, FAR, COLD = 0.015, 0.11, 0.2
 """For each byte: from L2; from beyond it; of weights, which no run leaves in the cache."""
-RECOMPUTED = 3
+RECOMPUTED = 2
 """The weight of work done twice. It burns energy for nothing, so near-ties go against it."""
+TOLERATED, EXCESSIVE = 0.015, 12
+"""Under a budget, the weight of the work done twice beyond that share of a group's own."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Resources:
     threads: int
     cache: int
     """Bytes that one core keeps near. 0 where all memory is equally far."""
+    recompute: bool = True
+    """Whether tasks may overlap, to save memory or time."""
 
     def byte_cost(self, footprint: Any) -> Any:
         """For data that is used again after `footprint` bytes have gone by."""

@@ -278,16 +278,19 @@ class _Group:
         moved = sum(self._touched.values()) * options.share
         cycles = self._cycles + self._reread * resources.byte_cost(footprint)
         cycles = cycles + moved * resources.byte_cost(moved + footprint)
-        cycles = (
-            cycles
-            + (cost.RECOMPUTED - 1) * np.maximum(self._work - self._needed_work, 0) * options.share
-        )
+        twice = np.maximum(self._work - self._needed_work, 0)
+        excess = np.maximum(twice - cost.TOLERATED * self._needed_work, 0) * self._frugal
+        cycles = cycles + ((cost.RECOMPUTED - 1) * twice + cost.EXCESSIVE * excess) * options.share
         cycles = cycles + (options.workers > 1) * (
             cost.FORK + 0.04 * self._cycles * options.workers / options.tasks
         )
         # Two threads may not write the same bytes of a whole tensor, even the same values.
         racing = bool(self._shared) & (options.workers > 1)
         cycles = np.where(racing | (self._work > MOST_WORK * self._needed_work), np.inf, cycles)
+        if any(quick.sequential for quick, _ in self._offers.values()):
+            cycles = np.where(options.tasks > 1, np.inf, cycles)
+        if not resources.recompute:
+            cycles = np.where(self._work > self._needed_work * (1 + 1e-9), np.inf, cycles)
         working = (self._rings + np.ceil(self._scratch / ALIGNMENT) * ALIGNMENT) * options.workers
         whole = np.full(len(cycles), self._whole_bytes)
         exact = np.zeros(len(cycles), bool)

@@ -15,10 +15,10 @@ Factory: TypeAlias = Callable[[Any], Iterable[Offer]]
 """From a target's own context for one node to what it can offer: nothing, if it does not apply."""
 F = TypeVar("F", bound=Factory)
 
-_FACTORIES: dict[tuple[str, type[Op]], list[tuple[int, Factory]]] = {}
+_FACTORIES: dict[tuple[str, type], list[tuple[int, Factory]]] = {}
 
 
-def kernel(target: str, *ops: type[Op], priority: int = 0) -> Callable[[F], F]:
+def kernel(target: str, *ops: type, priority: int = 0) -> Callable[[F], F]:
     """Registers a factory for these ops and their subclasses, with or without an epilogue."""
 
     def register(factory: F) -> F:

@@ -58,6 +58,12 @@ class Cursor:
     views: Sequence[View]
     pointers: Sequence[Pointer]
 
+    def prefetch(self, step: Mapping[int, Int]) -> None:
+        """Asks for what `store` will touch, in the operands that neither roll nor broadcast."""
+        for view, pointer in zip(self.views, self.pointers, strict=True):
+            if view.ring_axis is None and view.shape == self.views[0].shape:
+                (pointer + sum(view.offset(axis, by) for axis, by in step.items())).prefetch(2)
+
     def store(
         self,
         result: Val,

@@ -118,7 +118,7 @@ def generate(kernel: Kernel, signature: Signature, machine: Machine) -> Code:
         shape, strides, span = numbers[:rank], numbers[rank:-1], numbers[-1]
         return View(base, shape, strides, layout.ring_axis, span, operands[slot + 1])
 
-    views = tuple(layout and view(layout) for layout in signature.inputs)
+    views = tuple(None if layout is None else view(layout) for layout in signature.inputs)
     output = view(signature.output)
     *weights, scratch = (
         code.pointer(operands[next(slots)], UINT8) for _ in range(signature.weights + 1)

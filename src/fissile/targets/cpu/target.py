@@ -12,6 +12,7 @@ from fissile.ir.graph import Node
 from fissile.ir.op import Op
 from fissile.ir.types import Array, TensorType
 from fissile.ops.elementwise import Fused, core_of
+from fissile.ops.views import Slice
 from fissile.targets.cpu import kernels
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.lowering import can_lower, expression_cycles
@@ -65,6 +66,13 @@ class Context(Generic[Core]):
 
     def is_constant(self, position: int) -> bool:
         return self.node.inputs[position].constant is not None
+
+    def is_dense(self, position: int, axis: int) -> bool:
+        """Whether an input is likely to have a stride of 1 there. Kernels must be right if not."""
+        value = self.node.inputs[position]
+        view = value.producer.op if value.producer else None
+        skips = isinstance(view, Slice) and view.steps[axis] != 1
+        return not skips and value.type.strides[axis] == 1
 
     def pack(
         self, position: int, form: Hashable, nbytes: int, pack: Callable[[Array], Array]

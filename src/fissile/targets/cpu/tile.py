@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from fissile.ir.types import FLOAT32, Array, DType
+from fissile.ir.types import FLOAT32, FLOAT64, Array, DType
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable, minimum, multiply_add
 from fissile.targets.cpu.frame import Span
 from fissile.targets.cpu.machine import Machine
@@ -26,35 +28,91 @@ class Tile:
     pixels: int
     vectors: int
     lanes: int
+    fold: int = 1
+    """How many input elements one step takes. Each channel then has that many lanes of partial
+    sums, so that few channels fill whole vectors, and one broadcast feeds more multiply-adds."""
+
+    @property
+    def unit(self) -> int:
+        """Channels in one vector of sums."""
+        return self.lanes // self.fold
 
     @property
     def channels(self) -> int:
-        return self.vectors * self.lanes
+        return self.vectors * self.unit
 
     def __str__(self) -> str:
-        return f"{self.pixels}x{self.channels}"
+        return f"{self.pixels}x{self.channels}" + f"/{self.fold}" * (self.fold > 1)
 
-    def step_cycles(self, pixels: int | None, channels: int) -> float:
-        """For one step over a row of `pixels`, or for each pixel of a long row, at all channels."""
+    def step_cycles(
+        self, pixels: int | None, channels: int, sharing: int = 1, in_l1: bool = False
+    ) -> float:
+        """For one input element of each pixel in a row, or of one in a long row, at all channels.
+
+        `sharing` is how many taps of a window use each element that is loaded.
+        """
+
+        def cycles(length: int, vectors: int) -> float:
+            # Two multiply-adds and one wide load a cycle, four cycles of latency, and a vector of
+            # weights from L2 in three.
+            products, loads = length * vectors / 2, (length - 1) / sharing + 1 + vectors
+            return (
+                vectors
+                and max(products, loads, 4, 0 if in_l1 else 3 * vectors)
+                + 0.08 * min(products, loads)
+                + 0.1
+            )
+
         runs = [self.pixels] if pixels is None else run_lengths(pixels, self.pixels)
-        full, rest = divmod(-(-channels // self.lanes), self.vectors)
-        cycles = sum(full * _cycles(n, self.vectors) + (rest and _cycles(n, rest)) for n in runs)
-        return cycles / self.pixels if pixels is None else cycles
+        full, rest = divmod(-(-channels // self.unit), self.vectors)
+        total = sum(
+            runs.count(n) * (full * cycles(n, self.vectors) + cycles(n, rest)) for n in set(runs)
+        )
+        return total / self.fold / (self.pixels if pixels is None else 1)
+
+    def sum_cycles(
+        self, machine: Machine, channels: int, pixels: int | None, depth: Depth
+    ) -> float:
+        """As `step_cycles`, for whole sums."""
+        panel = 4 * depth.steps * self.channels
+        held = (self.pixels + depth.taps) * self.vectors < machine.registers
+        steps = depth.steps * self.step_cycles(
+            pixels, channels, depth.taps if held else 1, panel < machine.l1 // 2
+        )
+        # A panel shares L2 with the next, which is on its way, and with the input.
+        if 0 < machine.l2 * 0.4 < panel:
+            steps *= 1.3
+        stores = -(-channels // self.channels) * -(-self.channels // self.lanes)
+        return steps + (pixels or 1) * stores * 2 * (self.fold - 1)
 
 
-def _cycles(pixels: int, vectors: int) -> float:
-    """Two multiply-adds and two loads a cycle, four cycles of latency, and weights from L2."""
-    return max(pixels * vectors / 2, (pixels + vectors) / 1.7, 4) + 0.3 * vectors + 0.3
+class Depth(NamedTuple):
+    """What a tile sums over."""
+
+    steps: int = 1
+    adjacent: int = 1
+    """How many of those elements in a row are neighbours in memory."""
+    taps: int = 1
+    """How many neighbouring pixels use each."""
 
 
-def choose_tile(machine: Machine, channels: int, pixels: int | None, longest: int = 16) -> Tile:
+@lru_cache(maxsize=1024)
+def choose_tile(
+    machine: Machine,
+    channels: int,
+    pixels: int | None,
+    longest: int = 16,
+    depth: Depth | None = None,
+) -> Tile:
     """The quickest tile for rows of `pixels`, or for long rows of any length."""
-    tiles = []
-    for vectors in range(1, min(-(-channels // machine.lanes), 8) + 1):
-        # One register holds the pixel, and one each of the weights.
-        most = min((machine.registers - 1 - vectors) // vectors, longest, pixels or longest)
-        tiles += [Tile(n, vectors, machine.lanes) for n in range(most, most // 2, -1)]
-    return min(tiles, key=lambda tile: tile.step_cycles(pixels, channels))
+    tiles, depth = [], depth or Depth()
+    for fold in (1, 2, 4):
+        fits = fold == 1 or (4 * fold <= machine.lanes and depth.adjacent % fold == 0)
+        for vectors in range(1, min(-(-channels * fold // machine.lanes), 8) + 1) if fits else ():
+            # One register holds the pixel, and one each of the weights.
+            most = min((machine.registers - 1 - vectors) // vectors, longest, pixels or longest)
+            tiles += [Tile(n, vectors, machine.lanes, fold) for n in range(most, most // 2, -1)]
+    return min(tiles, key=lambda tile: tile.sum_cycles(machine, channels, pixels, depth))
 
 
 def run_lengths(total: int, longest: int) -> list[int]:
@@ -92,6 +150,14 @@ def blocks(code: Code, span: Span, total: int, size: int) -> Iterator[tuple[Int,
                 yield whole, total - whole
 
 
+def unrolled(code: Code, count: int, products: int) -> Iterator[Int]:
+    """The inner loop, over `count` steps of so many `products`. Short steps go several at a time."""
+    most = 64 // products if code.machine.l2 else 1
+    together = next(n for n in (4, 3, 2, 1) if n <= max(most, 1) and count % n == 0)
+    for first in code.loop(0, count, together):
+        yield from (first + i for i in range(together))
+
+
 def vectors_of(channels: int, lanes: int) -> list[tuple[int, int]]:
     """The offset of each vector in a block, and how many of its lanes count."""
     return [(first, min(lanes, channels - first)) for first in range(0, channels, lanes)]
@@ -104,28 +170,37 @@ def padded(channels: int, lanes: int) -> int:
 def pack_panels(matrix: Array, tile: Tile) -> Array:
     """[..., steps, channels] as panels: [..., block, step, channel in block], flattened per matrix.
 
-    Channels are padded with zeros to whole vectors, so block `c` starts at `c * steps`.
+    Channels are padded with zeros to whole vectors, so block `c` starts at `c * steps`. With
+    a fold, each channel has that many consecutive steps side by side.
     """
     *batch, steps, channels = matrix.shape
-    packed = np.zeros((*batch, steps * padded(channels, tile.lanes)), matrix.dtype)
+    packed = np.zeros((*batch, steps * padded(channels, tile.unit)), matrix.dtype)
+    folded = (*batch, steps // tile.fold)
     for first in range(0, channels, tile.channels):
         part = matrix[..., first : first + tile.channels]
-        width = padded(part.shape[-1], tile.lanes)
-        panel = packed[..., first * steps : (first + width) * steps].reshape(*batch, steps, width)
-        panel[..., : part.shape[-1]] = part
+        width = padded(part.shape[-1], tile.unit)
+        panel = packed[..., first * steps : (first + width) * steps]
+        rows = panel.reshape(*folded, width, tile.fold).swapaxes(-1, -2)
+        rows[..., : part.shape[-1]] = part.reshape(*folded, tile.fold, part.shape[-1])
     return packed
 
 
 class Sums:
     """The accumulators of one tile."""
 
-    def __init__(self, first: Sequence[Val], pixels: int) -> None:
-        self.lanes = first[0].lanes
+    def __init__(self, first: Sequence[Val], pixels: int, fold: int = 1) -> None:
+        self.lanes, self.fold = first[0].lanes, fold
         self._sums = [[Variable(start) for start in first] for _ in range(pixels)]
 
     @staticmethod
     def zeros(code: Code, pixels: int, channels: int, lanes: int, dtype: DType = FLOAT32) -> Sums:
         return Sums([code.constant(0, dtype, lanes)] * -(-channels // lanes), pixels)
+
+    @staticmethod
+    def of(code: Code, tile: Tile, pixels: int, channels: int) -> Sums:
+        """Zeros, folded as the tile is."""
+        zero = code.constant(0, FLOAT32, tile.lanes)
+        return Sums([zero] * -(-channels // tile.unit), pixels, tile.fold)
 
     @property
     def width(self) -> int:
@@ -133,7 +208,13 @@ class Sums:
         return len(self._sums[0]) * self.lanes
 
     def __getitem__(self, pixel: int) -> list[Val]:
-        return [total.value for total in self._sums[pixel]]
+        """One pixel's sums, with a lane for each channel."""
+        sums = [total.value for total in self._sums[pixel]]
+        even, odd = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
+        for _ in range(self.fold.bit_length() - 1):
+            pairs = zip(sums[::2], [*sums[1::2], 0], strict=False)
+            sums = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
+        return sums
 
     def __setitem__(self, pixel: int, values: Sequence[Val]) -> None:
         for total, value in zip(self._sums[pixel], values, strict=True):
@@ -141,12 +222,17 @@ class Sums:
 
     def step(self, pixels: Sequence[Pointer], row: Pointer) -> None:
         """Adds each pixel's element times one row of the panel."""
-        self.window_step([(pixel, [(i, 0)]) for i, pixel in enumerate(pixels)], [row])
+        self.window_step([(pixel, [(i, 0)], 1) for i, pixel in enumerate(pixels)], [row])
 
     def window_step(
-        self, elements: Sequence[tuple[Pointer, Sequence[tuple[int, int]]]], rows: Sequence[Pointer]
+        self,
+        elements: Sequence[tuple[Pointer, Sequence[tuple[int, int]], Int]],
+        rows: Sequence[Pointer],
     ) -> None:
-        """Several steps that share elements. Each element lists the (pixel, row) that use it."""
+        """Several steps that share elements.
+
+        Each element comes with the (pixel, row) that use it, and the stride of its fold.
+        """
         vectors = len(self._sums[0])
         together = (len(self._sums) + len(rows)) * vectors < rows[0].code.machine.registers
         for held in [range(len(rows))] if together else [[row] for row in range(len(rows))]:
@@ -154,13 +240,24 @@ class Sums:
                 row: [(rows[row] + j * self.lanes).load(self.lanes) for j in range(vectors)]
                 for row in held
             }
-            for pointer, uses in elements:
+            for pointer, uses, stride in elements:
                 wanted = [(pixel, row) for pixel, row in uses if row in weights]
-                element = pointer.reload().splat(self.lanes) if wanted else None
+                element = self._broadcast(pointer, stride) if wanted else None
                 for pixel, row in wanted:
                     assert element is not None
                     for total, weight in zip(self._sums[pixel], weights[row], strict=True):
                         total.value = multiply_add(element, weight, total.value)
+
+    def _broadcast(self, pointer: Pointer, stride: Int) -> Val:
+        if self.fold == 1:
+            return pointer.reload().splat(self.lanes)
+        if not (isinstance(stride, int) and stride == 1):
+            elements = pointer.load(self.fold, stride=stride)
+        elif self.fold == 2:
+            return pointer.to(FLOAT64).reload().splat(self.lanes // 2).bits_as(FLOAT32)
+        else:
+            elements = pointer.reload(self.fold)
+        return elements.shuffle([lane % self.fold for lane in range(self.lanes)])
 
 
 class Lookahead:

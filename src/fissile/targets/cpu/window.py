@@ -16,7 +16,6 @@ from fissile.targets.cpu.dsl import Bool, Code, Int, ceil_div, maximum, minimum
 from fissile.targets.cpu.frame import Frame, Span
 from fissile.targets.offer import Axes
 
-
 UNROLLED_TAPS = 7
 """A wider window is a loop, so that the code stays small."""
 
@@ -63,6 +62,13 @@ class Slide:
         if self.after:
             stop = minimum(ceil_div(maximum(extent - origin, 0), self.dilation), self.size)
         yield from ((tap, origin + tap * self.dilation) for tap in code.loop(first, stop))
+
+    def share_inside(self, extent: int) -> float:
+        """About how many of the taps are not skipped."""
+        if self.transposed:
+            return 1 / self.stride
+        skipped = sum(pad * (pad + 1) / 2 for pad in (self.before, self.after)) / self.dilation
+        return max(1 - skipped / (self.size * max(extent, 1)), 1 / self.size)
 
     @property
     def is_looped(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 from fissile.ir.types import FLOAT32, Array
@@ -13,6 +14,7 @@ from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import (
+    Depth,
     Lookahead,
     Sums,
     Tile,
@@ -21,6 +23,7 @@ from fissile.targets.cpu.tile import (
     pack_panels,
     padded,
     runs,
+    unrolled,
     vectors_of,
 )
 from fissile.targets.cpu.window import Phase, Slide, as_image, image_axes, slides
@@ -38,26 +41,39 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
     period = columns.stride if columns.transposed else 1
     width = -(-result.shape[-1] // period)
     longest = 6 if columns.is_looped else 16
-    tile = choose_tile(machine, filters, width if context.fixed else None, longest)
+    steps, slides_by_one = prod(w.shape[1:]), columns.stride == columns.dilation == 1
+    summed = Depth(
+        steps,
+        adjacent=depth if context.is_dense(0, 1) else 1,
+        taps=columns.size if slides_by_one and not columns.is_looped else 1,
+    )
+    tile = choose_tile(machine, filters, width if context.fixed else None, longest, summed)
 
     def pack(weights: Array) -> Array:
-        return pack_panels(
-            weights.reshape(op.groups, filters, depth, rows.size, columns.size)
-            .transpose(0, 3, 2, 4, 1)
-            .reshape(op.groups, -1, filters),
-            tile,
-        )
+        shape = (op.groups, filters, depth // tile.fold, tile.fold, rows.size, columns.size)
+        in_order = weights.reshape(shape).transpose(0, 4, 2, 5, 3, 1)
+        return pack_panels(in_order.reshape(op.groups, steps, filters), tile)
 
-    steps = prod(w.shape[1:])
-    nbytes = 4 * op.groups * steps * padded(filters, tile.lanes)
-    weights = context.pack(1, ("direct", op.groups, tile.vectors, tile.lanes), nbytes, pack)
+    nbytes = 4 * op.groups * steps * padded(filters, tile.unit)
+    form = ("direct", op.groups, tile.vectors, tile.lanes, tile.fold)
+    weights = context.pack(1, form, nbytes, pack)
     lines = result.size // (filters * result.shape[-1])
-    products = steps * tile.step_cycles(width, filters) / (rows.stride if rows.transposed else 1)
+    products = tile.sum_cycles(machine, filters, width, summed)
+    products *= rows.share_inside(x.shape[2] if x.rank == 4 else 1)
+    products *= columns.share_inside(x.shape[-1]) if width <= tile.pixels and period == 1 else 1
     stores = result.shape[-1] * -(-filters // tile.lanes) * context.store_cycles
     # Panels go outermost once they no longer stay in the cache from one row to the next.
     panels_outermost = nbytes > machine.l2 // 4 or op.groups > 1
     code = Direct(
-        rows, columns, depth, filters, op.groups, tile, context.epilogue, panels_outermost
+        rows,
+        columns,
+        depth,
+        filters,
+        op.groups,
+        tile,
+        context.epilogue,
+        panels_outermost,
+        context.fixed and 0 < machine.l2 < result.nbytes,
     )
     kind = "transposed" if rows.transposed or columns.transposed else "direct"
     yield Offer(
@@ -96,6 +112,8 @@ class Direct(Kernel):
     tile: Tile
     epilogue: Epilogue
     panels_outermost: bool
+    fetch_results: bool
+    """Whether the output and the epilogue's operands may be too large to be in the cache."""
 
     @property
     def steps(self) -> int:
@@ -104,8 +122,8 @@ class Direct(Kernel):
     def emit(self, frame: Frame) -> None:
         frame = as_image(frame)
         code, (batch, _, rows, columns) = frame.code, frame.region
-        zero = code.stack(FLOAT32, 1)
-        zero[0] = 0.0
+        zero = code.stack(FLOAT32, self.tile.fold)
+        zero.store(code.constant(0, FLOAT32, self.tile.fold))
         for phase in self.columns.phases():
             pixels = phase.pixels(columns)
             tiles = batch.size * rows.size * ceil_div(pixels.size, self.tile.pixels)
@@ -124,18 +142,20 @@ class Direct(Kernel):
 
     def _blocks(self, frame: Frame, tiles: Int | None) -> Iterator[_Block]:
         """Loops over the region's panels. Given the `tiles` that use each, it fetches ahead."""
-        code, channels, lanes = frame.code, frame.region[1], self.tile.lanes
+        code, channels, unit = frame.code, frame.region[1], self.tile.unit
         groups, inside = Span(0, 1), channels
         if self.groups > 1:
             groups = Span(channels.start // self.filters, channels.stop // self.filters)
             inside = Span(0, self.filters)
         for group in code.loop(*groups):
             for first, count in blocks(code, inside, self.filters, self.tile.channels):
-                skipped = group * padded(self.filters, lanes) + first
+                skipped = group * padded(self.filters, unit) + first
                 panel = frame.weights[0].to(FLOAT32) + skipped * self.steps
-                width = padded(count, lanes)
+                width = padded(count, unit)
                 ahead = (
-                    None if tiles is None else Lookahead(panel + width * self.steps, width, tiles)
+                    None
+                    if tiles is None
+                    else Lookahead(panel + width * self.steps, width * self.tile.fold, tiles)
                 )
                 yield _Block(group * self.filters + first, count, group * self.depth, panel, ahead)
 
@@ -149,33 +169,44 @@ class Direct(Kernel):
         zero: Pointer,
     ) -> None:
         code, source, lanes, (n, y, x) = frame.code, frame.input(0), self.tile.lanes, at
-        epilogue, bias = self.epilogue.without_bias(frame, axis=1)
+        epilogue, bias = self.epilogue, None
+        if self.tile.fold == 1:
+            epilogue, bias = epilogue.without_bias(frame, axis=1)
         parts = vectors_of(block.channels, lanes)
-        sums = Sums.zeros(code, length, block.channels, lanes)
+        sums = Sums.of(code, self.tile, length, block.channels)
         if bias is not None:
-            start, stride = bias.at(0, block.first, 0, 0), bias.strides[1]
-            sums = Sums(
-                [(start + c * stride).load(lanes, count, stride) for c, count in parts], length
+            starts = (
+                bias.at(0, block.first + c, 0, 0).load(lanes, n, bias.strides[1]) for c, n in parts
             )
+            sums = Sums(list(starts), length)
+        _, stride, _, pitch = source.strides
+        cursor = epilogue.at(frame, n, block.first, y, x * phase.period + phase.first)
+        if self.fetch_results:
+            for i, (c, _) in product(range(length), parts):
+                cursor.prefetch({1: c, 3: i * phase.period})
         for row_tap, row in self.rows.taps(code, y, source.shape[2]):
             line = source.at(n, block.source_channel, row, x * phase.stride)
-            panel = block.panel + row_tap * (self.depth * self.columns.size * sums.width)
+            panel = block.panel + row_tap * (
+                self.depth // sums.fold * self.columns.size * sums.width
+            )
             for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
-                # Padding stays on one zero, while the other columns step through their channels.
-                starts = [
-                    (line + j.offset * source.strides[3]).unless(j.outside, zero) for j in columns
-                ]
-                strides = [select(j.outside, 0, source.strides[1]) for j in columns]
-                for c in code.loop(self.depth):
+                starts = [(line + j.offset * pitch).unless(j.outside, zero) for j in columns]
+                # Padding stays on its zeros, while the other columns step through their channels.
+                strides = [select(j.outside, 0, stride) for j in columns]
+                dense = source.is_dense(1)
+                products = len(taps) * length * sums.width // lanes
+                for c in unrolled(code, self.depth // sums.fold, products):
                     reads = zip(starts, strides, columns, strict=True)
                     sums.window_step(
-                        [(start + c * stride, j.uses) for start, stride, j in reads],
+                        [
+                            (at + c * sums.fold * by, j.uses, 1 if dense else by)
+                            for at, by, j in reads
+                        ],
                         [panel + (c * self.columns.size + tap) * sums.width for tap in taps],
                     )
                     if block.ahead is not None:
                         for _ in taps:
                             block.ahead.step()
-        cursor = epilogue.at(frame, n, block.first, y, x * phase.period + phase.first)
         for i in range(length):
             for total, (c, count) in zip(sums[i], parts, strict=True):
                 cursor.store(total, 1, count, {1: c, 3: i * phase.period})

@@ -29,6 +29,7 @@ from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import (
+    Depth,
     Lookahead,
     Sums,
     Tile,
@@ -37,6 +38,7 @@ from fissile.targets.cpu.tile import (
     pack_panels,
     padded,
     runs,
+    unrolled,
 )
 from fissile.targets.cpu.window import image_axes
 from fissile.targets.offer import Offer
@@ -99,33 +101,22 @@ def winograd(context: Context[Conv]) -> Iterator[Offer]:
 
 
 def _offer(context: Context[Conv], size: int) -> Offer:
-    machine, lanes, (filters, depth) = (
-        context.machine,
-        context.machine.lanes,
-        context.types[1].shape[:2],
-    )
-    count, _, height, width = context.result.shape
+    machine, (filters, depth) = context.machine, context.types[1].shape[:2]
+    (count, _, height, width), lanes = context.result.shape, machine.lanes
     squares, positions = -(-height // size) * -(-width // size), (size + 2) ** 2
-    nbytes = 4 * positions * depth * padded(filters, lanes)
-    resident = nbytes <= machine.l2 // 2
-    # Weights that stay in L2 are cheap to read again, so one tile's worth of squares is enough.
+    # Weights that stay in L2 are cheap to read again, so a few squares at a time are enough.
+    resident = 4 * positions * depth * filters <= machine.l2 // 2
     room = machine.l2 * 5 // 8 // (4 * positions * (depth + 2 * lanes))
-    most = max(room, 8) if not resident else None
-    chunk = most and context.fixed and -(-squares // -(-squares // most))
-    tile = choose_tile(
-        machine, filters, chunk or None, longest=min(squares, 16) if context.fixed else 16
-    )
-    chunk = chunk or (max(most // tile.pixels, 1) if most else 1) * tile.pixels
-    code = Winograd(
-        size,
-        depth,
-        filters,
-        (context.op.pads[0][0], context.op.pads[1][0]),
-        tile,
-        chunk,
-        not resident,
-        context.epilogue,
-    )
+    most, summed = 12 if resident else max(room, 8), Depth(depth, adjacent=depth)
+    if context.fixed and (squares <= 4 * most or not resident):
+        chunk = -(-squares // -(-squares // most))
+        tile = choose_tile(machine, filters, chunk, depth=summed)
+    else:
+        tile = choose_tile(machine, filters, None, depth=summed)
+        chunk = max(round(most / tile.pixels), 1) * tile.pixels
+    nbytes = 4 * positions * depth * padded(filters, tile.unit)
+    before = context.op.pads[0][0], context.op.pads[1][0]
+    code = Winograd(size, depth, filters, before, tile, chunk, not resident, context.epilogue)
 
     def pack(weights: Array) -> Array:
         mix = np.kron(_WEIGHTS[size], _WEIGHTS[size]).astype(FLOAT32)
@@ -137,14 +128,16 @@ def _offer(context: Context[Conv], size: int) -> Offer:
 
     spreading = -(-depth // lanes) * positions * 4.5
     collecting = -(-filters // lanes) * (positions * 3.5 + size * size * context.store_cycles)
-    products = positions * depth * tile.step_cycles(chunk, filters) / chunk
+    products = positions * tile.sum_cycles(machine, filters, chunk, summed) / chunk
     return Offer(
         f"winograd F({size},3) {tile}",
         code,
         cycles=count * squares * (spreading + products + collecting),
         granule=(1, tile.channels, size, size),
         axes=image_axes(4),
-        weights=(context.pack(1, ("winograd", size, tile.vectors, lanes), nbytes, pack),),
+        weights=(
+            context.pack(1, ("winograd", size, tile.vectors, lanes, tile.fold), nbytes, pack),
+        ),
         packed=frozenset({1}),
         scratch=4 * chunk * (code.spread_pitch + code.product_pitch),
         in_place=context.epilogue_operands,
@@ -176,8 +169,13 @@ class Winograd(Kernel):
         return self.side**2 * padded(self.depth, self.tile.lanes) + self.tile.lanes
 
     @property
+    def block(self) -> int:
+        """The room for one panel's products at one position."""
+        return padded(self.tile.channels, self.tile.lanes)
+
+    @property
     def product_pitch(self) -> int:
-        return self.side**2 * self.tile.channels + self.tile.lanes
+        return self.side**2 * self.block + self.tile.lanes
 
     def emit(self, frame: Frame) -> None:
         code, (batch, channels, rows, columns) = frame.code, frame.region
@@ -239,7 +237,7 @@ class Winograd(Kernel):
         self, frame: Frame, first: Int, channels: int, count: Int, spread: Pointer, to: Pointer
     ) -> None:
         code, lanes, positions = frame.code, self.tile.lanes, self.side**2
-        width = padded(channels, lanes)
+        width, fold = padded(channels, self.tile.unit), self.tile.fold
         for position in code.loop(positions):
             panel = (
                 frame.weights[0].to(FLOAT32) + (first * positions + position * width) * self.depth
@@ -247,21 +245,19 @@ class Winograd(Kernel):
             ahead = None
             if self.fetch_ahead:
                 ahead = Lookahead(
-                    panel + width * self.depth, width, maximum(count // self.tile.pixels, 1)
+                    panel + width * self.depth, width * fold, maximum(count // self.tile.pixels, 1)
                 )
             for square, length in runs(code, Span(0, count), self.tile.pixels):
-                sums = Sums.zeros(code, length, channels, lanes)
+                sums = Sums.of(code, self.tile, length, channels)
                 source = spread + (
                     square * self.spread_pitch + position * padded(self.depth, lanes)
                 )
-                for c in code.loop(self.depth):
-                    sums.step(
-                        [source + c + i * self.spread_pitch for i in range(length)],
-                        panel + c * width,
-                    )
+                for c in unrolled(code, self.depth // fold, length * sums.width // lanes):
+                    elements = [source + c * fold + i * self.spread_pitch for i in range(length)]
+                    sums.step(elements, panel + c * sums.width)
                     if ahead is not None:
                         ahead.step()
-                target = to + (square * self.product_pitch + position * self.tile.channels)
+                target = to + (square * self.product_pitch + position * self.block)
                 for i in range(length):
                     for j, total in enumerate(sums[i]):
                         (target + (i * self.product_pitch + j * lanes)).store(total)
@@ -272,7 +268,7 @@ class Winograd(Kernel):
         epilogue, bias = self.epilogue.without_bias(frame, axis=1)
 
         def product(i: int, j: int, c: Int, count: int) -> Val:
-            value = (products + c + (i * self.side + j) * self.tile.channels).load(lanes)
+            value = (products + c + (i * self.side + j) * self.block).load(lanes)
             if bias is None or (i, j) != (1, 1):  # that product enters every output once
                 return value
             return value + bias.at(0, first + c, 0, 0).load(lanes, count, bias.strides[1])
