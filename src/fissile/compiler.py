@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Fused, Mapping
+from collections.abc import Mapping
 
 from fissile.ir.graph import Graph, Node
 from fissile.ops.elementwise import Fused, Map

@@ -90,7 +90,7 @@ class Frame:
         return view
 
     def picked(self, axes: Sequence[int | None]) -> Frame:
-        """The same call with the axes of the region and of every view rearranged (`View.picked`)."""
+        """The same call, with the axes of its region and views rearranged (`View.picked`)."""
         region = tuple(Span(0, 1) if axis is None else self.region[axis] for axis in axes)
         views = tuple(view and view.picked(axes) for view in self.views)
         return Frame(self.code, region, views, self.output.picked(axes), self.weights, self.scratch)

@@ -31,7 +31,7 @@ class Context(Generic[Core]):
     """The node's op without its epilogue."""
     machine: Machine
     fixed: bool
-    """If false, the code will be reused at other sizes: choose tiles by the weights' shape alone."""
+    """If false, the code will serve other sizes: choose tiles by the weights' shape alone."""
 
     @property
     def arity(self) -> int:

@@ -151,7 +151,7 @@ def blocks(code: Code, span: Span, total: int, size: int) -> Iterator[tuple[Int,
 
 
 def unrolled(code: Code, count: int, products: int) -> Iterator[Int]:
-    """The inner loop, over `count` steps of so many `products`. Short steps go several at a time."""
+    """The inner loop, over `count` steps of so many `products`. Short ones go several at once."""
     most = 64 // products if code.machine.l2 else 1
     together = next(n for n in (4, 3, 2, 1) if n <= max(most, 1) and count % n == 0)
     for first in code.loop(0, count, together):
