@@ -13,34 +13,65 @@ from fissile.errors import (
 )
 
 if TYPE_CHECKING:
+    from fissile import backend
     from fissile.api import compile, read
     from fissile.ir.graph import Graph
     from fissile.ops.builder import Builder
     from fissile.passes.split import Split
     from fissile.rewriting import rewrite, write
+    from fissile.session import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        InferenceSession,
+        RunOptions,
+        SessionOptions,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
+    from fissile.tiles.lazy import map_tiles
 
 __all__ = [
     "BudgetError",
     "Builder",
     "DeviceError",
     "Error",
+    "ExecutionMode",
     "Graph",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "ModelError",
+    "RunOptions",
+    "SessionOptions",
     "Split",
     "UnsupportedError",
+    "backend",
     "compile",
+    "get_available_providers",
+    "get_device",
+    "map_tiles",
     "read",
     "rewrite",
+    "set_default_logger_severity",
     "write",
 ]
 
 # Imported on first use, so that `fissile --help` does not wait for NumPy and LLVM.
 _HOMES = {
     "Builder": "ops.builder",
+    "ExecutionMode": "session",
     "Graph": "ir.graph",
+    "GraphOptimizationLevel": "session",
+    "InferenceSession": "session",
+    "RunOptions": "session",
+    "SessionOptions": "session",
     "Split": "passes.split",
+    "get_available_providers": "session",
+    "get_device": "session",
+    "map_tiles": "tiles.lazy",
     "rewrite": "rewriting",
+    "set_default_logger_severity": "session",
     "write": "rewriting",
 }
 
@@ -49,6 +80,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'fissile' has no attribute {name!r}")
+        if name == "backend":
+            return import_module("fissile.backend")
         return getattr(import_module(f"fissile.{_HOMES.get(name, 'api')}"), name)
 
 

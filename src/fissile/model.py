@@ -3,40 +3,25 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from fissile import compiler
-from fissile.errors import InputError
+from fissile.errors import Error, InputError, ModelError
 from fissile.feeds import take_inputs, take_outputs
 from fissile.formats.load import resolve_shapes
 from fissile.formats.source import NeedsData, Source, TensorInfo
-from fissile.ir.graph import Graph
 from fissile.ir.types import Array, Shape, TensorType
 from fissile.options import Options
-from fissile.plan.report import Report, make_report
+from fissile.plan.report import Report
+from fissile.routes import Plan, Routes, Symbolic
 from fissile.runtime.engine import Engine
-from fissile.runtime.executable import Executable
 from fissile.runtime.watch import Watch
 from fissile.targets.cpu.machine import host
 
-MOST_PLANS = 256
-
-
-@dataclass
-class Plan:
-    graph: Graph
-    executable: Executable
-    is_guard: bool
-    """A guard computes a value that later shapes depend on. Its answer picks the next plan."""
-
-    @cached_property
-    def report(self) -> Report:
-        return make_report(self.graph, self.executable.program)
+_AMPLE = 15360
+"""A leading size that suits most models that cannot take 1, such as those of raw sound."""
 
 
 class Model:
@@ -47,11 +32,10 @@ class Model:
     ) -> None:
         self._source, self._options = source, options
         self._engine = Engine(host(), options.threads)
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._routes = Routes(source, options, self._engine)
         self._latest: Plan | None = None
-        self._first_shapes: Mapping[str, Shape] | None = None
         self._states: dict[str, Array] = {}
-        self._planning, self._stateful = threading.RLock(), threading.RLock()
+        self._stateful = threading.RLock()
         self.inputs: Mapping[str, TensorInfo] = dict(source.inputs)
         """By name, in the file's order. A string in a shape is a size that follows each call."""
         self.outputs: Mapping[str, TensorInfo] = dict(source.outputs)
@@ -67,15 +51,29 @@ class Model:
             graph = self._source.trace(shapes)
         except NeedsData:
             return
-        self._latest = self._plan(
-            (tuple(shapes[name] for name in self.inputs),), graph, shapes, is_guard=False
-        )
+        except ModelError:
+            if pinned or not self._takes_more_than_one():
+                raise
+            return
+        self._latest = self._routes.prepare(graph, tuple(shapes[name] for name in self.inputs))
         if not any(map(_symbolic_axes, self.inputs.values())):
             types = self._latest.executable.program.outputs
             self.outputs = {
-                name: replace(info, shape=types[name].shape, ranked=True)
+                name: replace(info, shape=types[name].shape, dtype=types[name].dtype, ranked=True)
                 for name, info in self.outputs.items()
             }
+
+    def _takes_more_than_one(self) -> bool:
+        """Whether a model that fails with leading sizes of 1 is sound, and only needs larger."""
+        shapes = {
+            name: tuple(_AMPLE if isinstance(n, str) else n for n in info.shape)
+            for name, info in self.inputs.items()
+        }
+        try:
+            self._source.trace(shapes)
+        except Error as error:
+            return isinstance(error, NeedsData)
+        return True
 
     @property
     def report(self) -> Report:
@@ -87,6 +85,12 @@ class Model:
             self._source.trace(resolve_shapes(self._source, None))
         assert self._latest is not None, "tracing says what is missing"
         return self._latest
+
+    def _plan_for(self, feeds: object) -> Plan:
+        """The plan that a run on `feeds` would follow."""
+        plan, _ = self._routes.find(take_inputs(feeds, self.inputs), self._check)
+        self._latest = plan
+        return plan
 
     def reset(self) -> None:
         """Zeroes the state that a TFLite model keeps between runs."""
@@ -103,12 +107,13 @@ class Model:
         self, feeds: object, out: Mapping[str, Array] | None, watch: Watch | None
     ) -> dict[str, Array]:
         inputs = take_inputs(feeds, self.inputs)
-        plan = self._latest = self._find(inputs)
+        plan, operands = self._routes.find(inputs, self._check)
+        self._latest = plan
         given = {} if out is None else take_outputs(out, self._output_types(plan), inputs)
         if watch is not None:
             watch.begin(plan.executable.program)
         if not plan.graph.states:
-            return self._execute(plan, inputs, given, watch)
+            return self._execute(plan, operands, given, watch)
         with self._stateful:
             results = self._execute(plan, inputs, given, watch)
             self._states = {name: results.pop(output) for name, output in plan.graph.states.items()}
@@ -146,57 +151,15 @@ class Model:
             type.shape, type.quantization.zero_point[0] if type.quantization else 0, type.dtype
         )
 
-    def _find(self, inputs: Sequence[Array]) -> Plan:
-        """A plan's key is the input shapes, then the answer of each guard before it."""
-        key: tuple[Hashable, ...] = (tuple([x.shape for x in inputs]),)
-        while (plan := self._plans.get(key)) is not None and plan.is_guard:
-            key += (_fingerprint(self._execute(plan, inputs, {})),)
-        if plan is None:
-            with self._planning:
-                return self._trace(inputs)
-        return plan
-
-    def _trace(self, inputs: Sequence[Array]) -> Plan:
-        shapes = self._checked_shapes(inputs)
-        key: list[Hashable] = [tuple(shapes.values())]
-
-        def resolve(guard: Graph) -> dict[str, Array]:
-            answer = self._execute(self._plan(tuple(key), guard, shapes, is_guard=True), inputs, {})
-            key.append(_fingerprint(answer))
-            return answer
-
-        graph = self._source.trace(shapes, resolve)
-        return self._plan(tuple(key), graph, shapes, is_guard=False)
-
-    def _checked_shapes(self, inputs: Sequence[Array]) -> dict[str, Shape]:
-        shapes = resolve_shapes(
-            self._source, {name: x.shape for name, x in zip(self.inputs, inputs, strict=True)}
-        )
+    def _check(self, inputs: Sequence[Array]) -> Symbolic:
+        given = {name: x.shape for name, x in zip(self.inputs, inputs, strict=True)}
+        shapes = resolve_shapes(self._source, given)
         for name, info in self.inputs.items():
             if info.ranked and not _symbolic_axes(info) and shapes[name] != info.shape:
                 raise InputError(
                     f"input {name!r} was compiled for {info.shape}, but {shapes[name]} came"
                 )
-        return {name: shapes[name] for name in self.inputs}
-
-    def _plan(
-        self, key: Hashable, graph: Graph, shapes: Mapping[str, Shape], is_guard: bool
-    ) -> Plan:
-        if key in self._plans:
-            return self._plans[key]
-        # The first size gets code with every extent constant, and all later sizes share theirs.
-        self._first_shapes = self._first_shapes or shapes
-        symbolic = None
-        if shapes != self._first_shapes:
-            symbolic = {name: _symbolic_axes(info) for name, info in self.inputs.items()}
-        # A guard is a fragment, which need not have the nodes that splits and hints name.
-        options = replace(self._options, splits=(), hints={}) if is_guard else self._options
-        graph = compiler.optimise(graph, options, self._engine.machine)
-        program = compiler.plan(graph, options, self._engine.machine, symbolic)
-        plan = self._plans[key] = Plan(graph, Executable(program, self._engine), is_guard)
-        if len(self._plans) > MOST_PLANS:
-            self._plans.popitem(last=False)
-        return plan
+        return {name: _symbolic_axes(info) for name, info in self.inputs.items()}
 
 
 def _symbolic_axes(info: TensorInfo) -> frozenset[int]:
@@ -206,7 +169,3 @@ def _symbolic_axes(info: TensorInfo) -> frozenset[int]:
 def _is_sized(info: TensorInfo) -> bool:
     """A leading symbolic size is 1 until a call says otherwise."""
     return info.ranked and _symbolic_axes(info) <= {0}
-
-
-def _fingerprint(answer: Mapping[str, Array]) -> Hashable:
-    return tuple((x.shape, x.tobytes()) for x in answer.values())

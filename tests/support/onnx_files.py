@@ -8,6 +8,7 @@ from fissile.formats.load import load, resolve_shapes
 from fissile.ir.interpret import interpret
 from fissile.ir.verify import verify
 from tests.support.answers import assert_same_outputs
+from tests.support.guards import compute
 
 
 def info(name, dtype="float32", shape=None):
@@ -45,7 +46,7 @@ def one_node(op_type, *inputs, outputs=1, opset=21, fed=1, **attributes):
 def trace(model, feeds):
     source = load(model)
     shapes = resolve_shapes(source, {name: x.shape for name, x in feeds.items()})
-    graph = source.trace(shapes, lambda part: interpret(part, feeds))
+    graph = source.trace(shapes, lambda guard, _: compute(guard, feeds))
     verify(graph)
     return graph
 

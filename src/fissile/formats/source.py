@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from fissile.errors import InputError
-from fissile.ir.graph import Graph
+from fissile.ir.graph import Graph, Value
 from fissile.ir.types import Array, DType, Quantization, Shape
 
 UNNAMED = "?"
 """A symbolic size that has no name, and so is tied to no other."""
 
-Resolve: TypeAlias = Callable[[Graph], Mapping[str, Array]]
-"""Runs the first part of a model on the current feeds, and returns that part's outputs."""
+Resolve: TypeAlias = Callable[[Value, Callable[[Value], bool]], Array]
+"""Computes a value from the current feeds. The function names others that are worth keeping."""
 
 
 class NeedsData(InputError):
@@ -44,10 +44,9 @@ class Source(ABC):
     def trace(self, shapes: Mapping[str, Shape], resolve: Resolve | None = None) -> Graph:
         """The graph for these shapes: one for each of `inputs`, already checked against it.
 
-        Where a shape or a branch depends on data, `resolve` is handed a graph that has all of the
-        model's inputs and computes that value, and tracing goes on with its answer as a constant.
-        Each such graph is a guard: the result holds for all feeds on which every guard, in order,
-        gives the same answer. The graphs of one trace share their nodes.
+        Where a shape or a branch depends on data, `resolve` is handed that value, and tracing goes
+        on with its answer as a constant. Each such value is a guard: the result holds for all feeds
+        on which every guard, in order, gives the same answer.
         """
 
 

@@ -69,7 +69,7 @@ def variable_axes(
         if not changing:
             continue
         followed = {r.axis for maps in node.access for r in maps if isinstance(r, Follows)}
-        shape, axes = node.output.shape, set()
+        shape, axes = node.output.shape, set(found.get(node.output, ()))
         for position, value in changing:
             for axis in found[value]:
                 rule, is_unit = node.access[position][axis], value.shape[axis] == 1

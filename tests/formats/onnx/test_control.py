@@ -13,6 +13,7 @@ from fissile.ir.interpret import interpret
 from fissile.ops.builder import Builder
 from fissile.ops.scan import Scan
 from tests.support.answers import assert_same
+from tests.support.guards import compute
 from tests.support.onnx_files import assert_as_peer, info, make_model, one_node, run, trace
 
 X = np.arange(6, dtype="float32").reshape(2, 3) - 2
@@ -41,12 +42,12 @@ def test_a_graph_holds_for_all_feeds_that_pass_its_guards():
     model, feeds = one_node("NonZero", X)
     guards = []
 
-    def resolve(part):
-        guards.append(part)
-        return interpret(part, feeds)
+    def resolve(value, _):
+        guards.append(value)
+        return compute(value, feeds)
 
     graph, other = load(model).trace({"x0": X.shape}, resolve), {"x0": X[::-1]}
-    assert [interpret(guard, other) for guard in guards] == [interpret(guards[0], feeds)]
+    assert [compute(guard, other) for guard in guards] == [compute(guards[0], feeds)]
     assert_same(interpret(graph, other)["y0"], np.array(np.nonzero(X[::-1])))
 
 

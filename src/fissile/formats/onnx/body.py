@@ -64,6 +64,13 @@ class Body:
     """The names that it reads and does not define."""
 
     @cached_property
+    def last_reads(self) -> Mapping[str, int]:
+        """For each tensor, the position of the last step that needs its contents."""
+        readers = ((at, s) for at, s in enumerate(self.steps) if s.op_type not in ("Shape", "Size"))
+        found = {name: at for at, step in readers for name in step.reads}
+        return found | dict.fromkeys(self.outputs, len(self.steps))
+
+    @cached_property
     def recast(self) -> frozenset[str]:
         """The tensors that a Cast reads."""
         return frozenset(step.inputs[0] for step in self.steps if step.op_type == "Cast")

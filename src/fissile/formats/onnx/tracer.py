@@ -48,7 +48,8 @@ class Tracer(Builder):
         self._resolve = resolve
         self._frame = _Frame(Body((), (), {}, (), ()), {})
         self._steps: list[Step] = []
-        self._traced = 0
+        self._traced = self._position = 0
+        self._last_reads: dict[Value, int] = {}
         self._placeholders: list[Value] = []
 
     # For rules
@@ -80,9 +81,12 @@ class Tracer(Builder):
                     f"{self._steps[0]} needs the values of {value.name!r}, which depend on the "
                     "model's inputs\n  such a model can be run, but has no graph of fixed sizes"
                 )
-            (array,) = self._resolve(self.finish({value.name: value})).values()
-            self.resolved[value] = np.array(array)
+            self.resolved[value] = np.array(self._resolve(value, self._is_read_later))
         return self.resolved[value]
+
+    def _is_read_later(self, value: Value) -> bool:
+        """By a node of the main graph that is not finished yet, or as an output."""
+        return self._last_reads.get(value, -1) >= self._position
 
     def integers(self, value: Value | Sequence[int]) -> tuple[int, ...]:
         """A list that is an attribute in some opsets and an input in others."""
@@ -162,12 +166,17 @@ class Tracer(Builder):
             self._taken.update(dict.fromkeys(step.outputs, 0))
         self._enter(body, inputs, {})
         christened = set(self._inputs)
-        for step in body.steps:
+        for position, step in enumerate(body.steps):
+            self._position = position
             with self.named(step.name):
                 self._step(step)
             for name in filter(None, step.outputs):
                 value = self._frame.scope[name]
-                if isinstance(value, Value) and value.producer and value not in christened:
+                if not isinstance(value, Value) or value.producer is None:
+                    continue
+                last = max(self._last_reads.get(value, -1), body.last_reads.get(name, -1))
+                self._last_reads[value] = last
+                if value not in christened:
                     value.name = name
                     christened.add(value)
         return [self._frame.scope[name] for name in body.outputs]

@@ -95,7 +95,7 @@ class Tracer(Builder):
                 )
             if self.states:
                 raise UnsupportedError("a model with state may not choose shapes from its data")
-            (array,) = self._resolve(self.finish({value.name: value})).values()
+            array = self._resolve(value, lambda _: False)
             self.resolved[value] = self.constant(array, value.dtype)
         return self.resolved[value]
 

@@ -1,0 +1,225 @@
+"""Finds the plan for a call's inputs, and makes it if there is none.
+
+Where a shape or a branch depends on data, a call follows a route: some guards, each of which
+computes one such value, and then a last plan. A guard's answer picks the next leg, and a guard hands
+on the other tensors that later legs read. The cache holds whole routes, however many legs they have.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from fissile import compiler
+from fissile.formats.source import Source
+from fissile.ir.fragment import ancestors, fragment, sources, structure
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.interpret import interpret
+from fissile.ir.types import Array, Shape
+from fissile.options import Options
+from fissile.plan.report import Report, make_report
+from fissile.runtime.engine import Engine
+from fissile.runtime.executable import Executable
+
+MOST_ROUTES = 256
+_FEW_NODES, _LITTLE_WORK = 16, 4096
+"""A guard within both takes NumPy microseconds, and would take a thousand times that to compile."""
+
+Symbolic: TypeAlias = Mapping[str, frozenset[int]]
+"""For tensors by name, the axes whose size may change."""
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    executable: Executable
+
+    @cached_property
+    def report(self) -> Report:
+        return make_report(self.graph, self.executable.program)
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        outputs = [np.empty(x.shape, x.dtype) for x in self.executable.program.outputs.values()]
+        self.executable.run([*inputs, *outputs])
+        return outputs
+
+
+@dataclass
+class _Interpreted:
+    graph: Graph
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        feeds = {x.name: array for x, array in zip(self.graph.inputs, inputs, strict=True)}
+        return [np.array(x, order="C") for x in interpret(self.graph, feeds).values()]
+
+
+@dataclass(eq=False)
+class _Guard:
+    compute: Plan | _Interpreted
+    """Gives the answer, and then the tensors that are handed on."""
+    reads: Sequence[int]
+    """Positions in the list of the call's inputs and of all that earlier guards gave."""
+    following: _Legs = field(default_factory=WeakValueDictionary)
+
+
+@dataclass(eq=False)
+class _Last:
+    plan: Plan
+    reads: Sequence[int] | None
+    """None for just the call's inputs."""
+
+
+_Legs: TypeAlias = MutableMapping[Hashable, _Guard | _Last]
+
+
+class _Passed(NamedTuple):
+    guard: _Guard
+    results: list[Array]
+
+
+class Routes:
+    def __init__(self, source: Source, options: Options, engine: Engine) -> None:
+        self._source, self._options, self._engine = source, options, engine
+        # Only `_recent` keeps legs and plans alive.
+        self._recent: OrderedDict[_Last, list[_Guard]] = OrderedDict()
+        self._starts: _Legs = WeakValueDictionary()
+        self._guards: MutableMapping[Hashable, Plan] = WeakValueDictionary()
+        self._first_inputs: tuple[Shape, ...] | None = None
+        self._first_sizes: dict[str, Shape] = {}
+        self._changing: dict[str, frozenset[int]] = {}
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._recent)
+
+    def prepare(self, graph: Graph, shapes: tuple[Shape, ...]) -> Plan:
+        """Plans a graph that was traced for these input shapes without a guard."""
+        self._first_inputs = shapes
+        last = self._starts[shapes] = _Last(self._plan(graph, self._options), None)
+        self._recent[last] = []
+        return last.plan
+
+    def find(
+        self, inputs: Sequence[Array], check: Callable[[Sequence[Array]], Symbolic]
+    ) -> tuple[Plan, Sequence[Array]]:
+        """Runs the guards. Returns the last plan and its inputs.
+
+        `check` sees inputs that need a new plan, and says which of their axes are symbolic.
+        """
+        leg, held = self._starts.get(tuple([x.shape for x in inputs])), list(inputs)
+        trail: list[_Passed] = []
+        while isinstance(leg, _Guard):
+            trail.append(_Passed(leg, leg.compute([held[at] for at in leg.reads])))
+            held += trail[-1].results
+            leg = leg.following.get(_fingerprint(trail[-1].results[0]))
+        if leg is None:
+            with self._lock:
+                leg, held = self._trace(inputs, trail, check(inputs))
+        with suppress(KeyError):  # another thread has just dropped it
+            self._recent.move_to_end(leg)
+        return leg.plan, inputs if leg.reads is None else [held[at] for at in leg.reads]
+
+    def _trace(
+        self, inputs: Sequence[Array], trail: list[_Passed], symbolic: Symbolic
+    ) -> tuple[_Last, list[Array]]:
+        """Traces from the start. The guards of `trail` have run already, and it gains the rest."""
+        options, shapes = self._options, tuple([x.shape for x in inputs])
+        if self._first_inputs is None:
+            self._first_inputs = shapes
+        elif shapes != self._first_inputs:
+            self._changing |= symbolic
+        # Cuts, hints and budgets speak of the whole model, so then the last plan is all of it.
+        hands_on = not (options.splits or options.hints or options.memory is not None)
+        cutter, held = _Cutter(list(self._source.inputs)), list(inputs)
+        legs, passed = self._starts, 0
+        key: Hashable = shapes
+
+        def resolve(value: Value, is_read_later: Callable[[Value], bool]) -> Array:
+            nonlocal legs, key, passed
+            graph, reads = cutter.guard(value, lambda x: hands_on and is_read_later(x))
+            if passed == len(trail):
+                guard = legs.get(key)
+                if not isinstance(guard, _Guard):
+                    guard = _Guard(self._guard(graph), reads)
+                trail.append(_Passed(guard, guard.compute([held[at] for at in reads])))
+            guard, results = trail[passed]
+            legs[key] = guard
+            held.extend(results)
+            legs, key, passed = guard.following, _fingerprint(results[0]), passed + 1
+            return results[0]
+
+        graph = self._source.trace(dict(zip(self._source.inputs, shapes, strict=True)), resolve)
+        last = legs.get(key)
+        if not isinstance(last, _Last):
+            graph, reads = cutter.rest(graph) if trail and hands_on else (graph, None)
+            last = legs[key] = _Last(self._plan(graph, options), reads)
+        self._recent[last] = [guard for guard, _ in trail]
+        while len(self._recent) > MOST_ROUTES:
+            self._recent.popitem(last=False)
+        return last, held
+
+    def _guard(self, graph: Graph) -> Plan | _Interpreted:
+        work = sum(n.macs + sum(x.type.size for x in (*n.inputs, n.output)) for n in graph.nodes)
+        if len(graph.nodes) <= _FEW_NODES and work <= _LITTLE_WORK:
+            return _Interpreted(graph)
+        key = structure(graph)  # the turns of a loop share one plan
+        if (plan := self._guards.get(key)) is None:
+            # A guard need not have the nodes that splits and hints name.
+            plan = self._plan(graph, replace(self._options, splits=(), hints={}))
+            self._guards[key] = plan
+        return plan
+
+    def _plan(self, graph: Graph, options: Options) -> Plan:
+        machine = self._engine.machine
+        graph = compiler.optimise(graph, options, machine)
+        # A size is compiled in until it has been seen to change, or follows a symbolic one.
+        for x in (*graph.inputs, *(node.output for node in graph.nodes)):
+            first = self._first_sizes.setdefault(x.name, x.shape)
+            if first != x.shape and len(first) == x.rank:
+                axes = {axis for axis in range(x.rank) if first[axis] != x.shape[axis]}
+                self._changing[x.name] = self._changing.get(x.name, frozenset()) | axes
+        program = compiler.plan(graph, options, machine, self._changing)
+        return Plan(graph, Executable(program, self._engine))
+
+
+class _Cutter:
+    """Cuts one trace into legs. The same trace is always cut in the same way."""
+
+    def __init__(self, inputs: Sequence[str]) -> None:
+        self._inputs = {name: at for at, name in enumerate(inputs)}
+        self._held: dict[Value, int] = {}
+        self._count = len(inputs)
+        self._computed: set[Node] = set()
+
+    def guard(self, value: Value, is_wanted: Callable[[Value], bool]) -> tuple[Graph, list[int]]:
+        nodes = ancestors([value], self._held)
+        # A loop's states are wanted too, which shows when they have to be computed a second time.
+        again = self._computed.intersection(nodes)
+        reused = {x for n in nodes if n not in again for x in n.inputs if x.producer in again}
+        kept = (n.output for n in nodes if n.output in reused or is_wanted(n.output))
+        outputs = list(dict.fromkeys([value, *kept]))
+        leg = self._leg(nodes, {f"result {at}": x for at, x in enumerate(outputs)})
+        self._computed.update(nodes)
+        self._held |= {x: self._count + at for at, x in enumerate(outputs)}
+        self._count += len(outputs)
+        return leg
+
+    def rest(self, graph: Graph) -> tuple[Graph, list[int]]:
+        return self._leg(ancestors(graph.outputs.values(), self._held), graph.outputs)
+
+    def _leg(self, nodes: Sequence[Node], outputs: Mapping[str, Value]) -> tuple[Graph, list[int]]:
+        fed = sources(nodes, outputs.values())
+        reads = [self._held[x] if x in self._held else self._inputs[x.name] for x in fed]
+        return fragment(nodes, outputs), reads
+
+
+def _fingerprint(answer: Array) -> Hashable:
+    return answer.tobytes()

@@ -1,0 +1,246 @@
+"""ONNX Runtime's Python interface, so that `import fissile as onnxruntime` works."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any
+
+from fissile.errors import InputError, UnsupportedError
+from fissile.formats.load import load
+from fissile.formats.onnx.read import OnnxSource
+from fissile.formats.source import UNNAMED, Source, TensorInfo
+from fissile.ir.types import Array
+from fissile.model import Model
+from fissile.options import Options
+
+PROVIDER = "CPUExecutionProvider"
+_ELEMENT_NAMES = {"float32": "float", "float64": "double"}
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    """As ONNX Runtime's. Those from `inter_op_num_threads` on steer parts that fissile lacks."""
+
+    intra_op_num_threads: int = 0
+    """0 for the cores that this process may use."""
+    enable_profiling: bool = False
+    optimized_model_filepath: str = ""
+    """A session refuses these two, since it writes no such files."""
+    _sizes: dict[str, int] = field(default_factory=dict, repr=False)
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fixes the symbolic size called `name` in all inputs."""
+        self._sizes[name] = size
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InputError(f"the session options have no entry {key!r}")
+        return self._entries[key]
+
+    def register_custom_ops_library(self, path: object) -> None:
+        raise UnsupportedError("ONNX Runtime's libraries of custom ops are not supported")
+
+
+@dataclass(slots=True)
+class RunOptions:
+    """As ONNX Runtime's. They only steer its log."""
+
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output. A size is a number, a symbol, or None if it has neither."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 2**63 - 1
+    """ONNX Runtime's value for a model that has none."""
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+class InferenceSession:
+    """A compiled model behind ONNX Runtime's interface. Several threads may run it at once."""
+
+    def __init__(
+        self,
+        path_or_bytes: object,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        disabled_optimizers: Iterable[str] = (),
+        enable_fallback: bool = True,
+    ) -> None:
+        settings = self._settings = SessionOptions() if sess_options is None else sess_options
+        if not isinstance(settings, SessionOptions):
+            raise InputError(f"sess_options must be fissile.SessionOptions, not {settings!r}")
+        for name, instead in (
+            ("enable_profiling", "fissile bench --profile"),
+            ("optimized_model_filepath", "fissile rewrite"),
+        ):
+            if getattr(settings, name):
+                raise UnsupportedError(f"SessionOptions.{name} is not supported\n  try `{instead}`")
+        options = Options.checked(threads=settings.intra_op_num_threads or None)
+        _warn_of_others(providers)
+        source = load(path_or_bytes)
+        self._inputs = {name: _sized(x, settings._sizes) for name, x in source.inputs.items()}
+        self._metadata = _metadata(source)
+        fixed = {
+            name: sizes
+            for name, x in self._inputs.items()
+            if x != source.inputs[name]
+            if len(sizes := [n for n in x.shape if isinstance(n, int)]) == len(x.shape)
+        }
+        self._model = Model(source, fixed if _completes(source, fixed) else None, options)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, object],
+        run_options: RunOptions | None = None,
+    ) -> list[Array]:
+        """The outputs named, in that order. With none named, all of them in the file's order."""
+        outputs = self._model.outputs
+        if isinstance(output_names, str):
+            raise InputError(f"output_names must be a list, such as [{output_names!r}], or None")
+        for name in output_names or ():
+            if name not in outputs:
+                known = ", ".join(map(repr, outputs))
+                raise InputError(f"there is no output {name!r}. The model gives {known}")
+        results = self._model.run(input_feed)
+        return [results[name] for name in output_names or outputs]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return _described(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _described(self._model.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None: initializers are compiled in."""
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._settings
+
+    def get_providers(self) -> list[str]:
+        return [PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {PROVIDER: {}}
+
+    def set_providers(
+        self,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        _warn_of_others(providers)
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back to."""
+
+
+def get_available_providers() -> list[str]:
+    """The one provider that a session has."""
+    return [PROVIDER]
+
+
+def get_device() -> str:
+    """Where sessions run."""
+    return "CPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """As ONNX Runtime's. fissile keeps no log, so it is as quiet as any severity asks."""
+
+
+def _warn_of_others(providers: Sequence[str | tuple[str, object]] | None) -> None:
+    for provider in [providers] if isinstance(providers, str) else providers or ():
+        name = provider[0] if isinstance(provider, tuple | list) else provider
+        if name != PROVIDER:
+            warnings.warn(f"provider {name!r} is not available; using {PROVIDER}", stacklevel=3)
+
+
+def _sized(info: TensorInfo, sizes: Mapping[str, int]) -> TensorInfo:
+    shape = tuple(sizes.get(n, n) if isinstance(n, str) else n for n in info.shape)
+    return replace(info, shape=shape)
+
+
+def _completes(source: Source, fixed: Mapping[str, object]) -> bool:
+    """Whether no input is left with a symbolic size."""
+    return all(
+        name in fixed or (x.ranked and all(isinstance(n, int) for n in x.shape))
+        for name, x in source.inputs.items()
+    )
+
+
+def _described(tensors: Mapping[str, TensorInfo]) -> list[NodeArg]:
+    return [
+        NodeArg(
+            name,
+            f"tensor({_ELEMENT_NAMES.get(x.dtype.name, x.dtype.name.replace('_', ''))})",
+            [None if n == UNNAMED else n for n in x.shape],
+        )
+        for name, x in tensors.items()
+    ]
+
+
+def _metadata(source: Source) -> ModelMetadata:
+    if not isinstance(source, OnnxSource):
+        return ModelMetadata()
+    model = source.model
+    return ModelMetadata(
+        model.producer_name,
+        model.graph.name,
+        model.domain,
+        model.doc_string,
+        model.graph.doc_string,
+        model.model_version if model.HasField("model_version") else ModelMetadata.version,
+        {entry.key: entry.value for entry in model.metadata_props},
+    )

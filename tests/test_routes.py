@@ -1,0 +1,177 @@
+"""Shapes and branches that depend on data, the cache of plans, and many callers at once."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx import helper
+from onnx.helper import make_node
+
+import fissile
+from fissile import routes
+from tests.support.answers import assert_same, assert_same_outputs
+from tests.support.onnx_files import info, make_model, run_peer
+
+RANDOM = np.random.default_rng(0)
+WEIGHTS = (RANDOM.normal(size=(96, 96)) / 10).astype("f")
+
+
+def normal(*shape):
+    return RANDOM.normal(size=shape).astype("f")
+
+
+def body(nodes, inputs, outputs):
+    return helper.make_graph(nodes, "body", inputs, outputs)
+
+
+def symbolic(model):
+    for x in model.graph.input:
+        for dim in x.type.tensor_type.shape.dim[:1]:
+            dim.dim_param = "rows"
+    return model
+
+
+def positives():
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["h"], "product"),
+        make_node("Greater", ["h", "zero"], ["is_positive"]),
+        make_node("NonZero", ["is_positive"], ["where"]),
+        make_node("Transpose", ["where"], ["places"]),
+        make_node("GatherND", ["h", "places"], ["picked"]),
+        make_node("Sqrt", ["picked"], ["y"]),
+    ]
+    constants = {"w": WEIGHTS, "zero": np.float32(0)}
+    return symbolic(make_model(nodes, {"x": normal(3, 96)}, ("y", "where"), constants))
+
+
+def loop_until(width):
+    """Mixes a state until its counter reaches `limit`, which the condition learns from the state."""
+    step = [
+        make_node("MatMul", ["state", "w"], ["mixed"]),
+        make_node("Tanh", ["mixed"], ["next"]),
+        make_node("ReduceMax", ["next"], ["top"], keepdims=0),
+        make_node("Add", ["count", "one"], ["counted"]),
+        make_node("Max", ["counted", "top"], ["reached"]),
+        make_node("Less", ["reached", "limit"], ["again"]),
+    ]
+    inputs = [info("i", "int64", ()), info("go", "bool", ()), info("state"), info("count")]
+    outputs = [info("again", "bool", ()), info("next"), info("counted"), info("top")]
+    results = ["y", "turns", "tops"]
+    node = make_node("Loop", ["", "yes", "x", "first"], results, body=body(step, inputs, outputs))
+    feeds = {"x": normal(1, width), "first": np.array(1, "f"), "limit": np.array(2, "f")}
+    constants = {"w": WEIGHTS[:width, :width], "one": np.float32(1), "yes": np.array(True)}
+    return make_model([node], feeds, results, constants), feeds
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The graphs that get planned."""
+    graphs, optimise = [], routes.compiler.optimise
+
+    def spy(graph, *settings):
+        graphs.append(graph)
+        return optimise(graph, *settings)
+
+    monkeypatch.setattr(routes.compiler, "optimise", spy)
+    return graphs
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"memory": "1MiB"}, {"hints": {"product": "reference"}}], ids=str
+)
+def test_sizes_follow_the_data(options):
+    file, first = positives(), normal(3, 96)
+    model = fissile.compile(file, threads=2, **options)
+    for x in (first, normal(3, 96), np.zeros((3, 96), "f"), normal(5, 96), first):
+        assert_same_outputs(model.run({"x": x}), run_peer(file, {"x": x}))
+
+
+def test_what_a_guard_computed_is_handed_on(planned):
+    fissile.compile(positives(), threads=1).run({"x": normal(3, 96)})
+    assert [graph.macs for graph in planned] == [3 * 96 * 96, 0]
+
+
+def test_sizes_from_data_soon_need_no_new_code():
+    model = fissile.compile(positives(), threads=1)
+    for _ in range(3):
+        model.run({"x": normal(4, 96)})
+    functions = len(model._engine.loader)
+    sizes = {model.run({"x": normal(4, 96)})["y"].size for _ in range(8)}
+    assert len(sizes) > 3
+    assert len(model._engine.loader) == functions
+
+
+def test_each_branch_is_planned_once(planned):
+    grow = body([make_node("Concat", ["h", "h"], ["a"], axis=0)], [], [info("a")])
+    flip = body([make_node("Neg", ["x"], ["b"])], [], [info("b")])
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["h"]),
+        make_node("ReduceSum", ["h"], ["total"], keepdims=0),
+        make_node("Greater", ["total", "zero"], ["choice"]),
+        make_node("If", ["choice"], ["y"], then_branch=grow, else_branch=flip),
+    ]
+    x = normal(2, 96)
+    file = make_model(nodes, {"x": x}, constants={"w": WEIGHTS, "zero": np.float32(0)})
+    model = fissile.compile(file, threads=1)
+    for scale in (1, -1, 2, -2):
+        assert_same_outputs(model.run({"x": x * scale}), run_peer(file, {"x": x * scale}))
+    assert len(planned) == 3
+
+
+def test_suppression_keeps_as_many_boxes_as_the_data_says():
+    def feeds():
+        corners = RANDOM.uniform(0, 4, (1, 60, 2))
+        boxes = np.concatenate([corners, corners + 2], axis=2).astype("f")
+        return {"boxes": boxes, "scores": normal(1, 2, 60)}
+
+    constants = {"most": np.int64([20]), "overlap": np.float32([0.3]), "least": np.float32([0.5])}
+    node = make_node("NonMaxSuppression", ["boxes", "scores", *constants], ["y"])
+    file = make_model([node], feeds(), constants=constants)
+    model = fissile.compile(file, threads=1)
+    for given in (feeds(), feeds(), feeds() | {"scores": np.zeros((1, 2, 60), "f")}):
+        assert_same_outputs(model.run(given), run_peer(file, given))
+
+
+@pytest.mark.parametrize("width", [4, 96], ids=["interpreted", "compiled"])
+def test_a_long_loop_is_linear_and_takes_one_place_in_the_cache(width, planned, monkeypatch):
+    monkeypatch.setattr(routes, "MOST_ROUTES", 3)
+    file, feeds = loop_until(width)
+    model, turns = fissile.compile(file, threads=1), 300
+    calls = [feeds | {"limit": np.array(limit, "f")} for limit in (5, turns, 9)]
+    for given in calls:
+        assert_same_outputs(model.run(given), run_peer(file, given))
+    count = len(planned)
+    assert count < 8
+    guards = max(model._routes._recent.values(), key=len)
+    assert sum(guard.compute.graph.macs for guard in guards) <= 2 * turns * width**2
+    for given in calls:
+        model.run(given)
+    assert len(planned) == count
+
+
+def test_the_least_recently_used_plan_goes(planned, monkeypatch):
+    monkeypatch.setattr(routes, "MOST_ROUTES", 3)
+    file = symbolic(make_model([make_node("Relu", ["x"], ["y"])], {"x": normal(1, 4)}))
+    model = fissile.compile(file, threads=1)
+    for rows in (2, 3, 1, 4, 1, 3, 2):
+        model.run({"x": normal(rows, 4)})
+    assert [graph.inputs[0].shape[0] for graph in planned] == [1, 2, 3, 4, 2]
+    assert len(model._routes) == 3
+
+
+def test_a_model_that_cannot_take_a_leading_size_of_one_waits_for_its_input():
+    nodes = [make_node("Reshape", ["x", "frames"], ["y"])]
+    file = symbolic(make_model(nodes, {"x": normal(8)}, constants={"frames": np.int64([-1, 4])}))
+    x = normal(12)
+    assert_same(fissile.compile(file).run({"x": x})["y"], x.reshape(3, 4))
+
+
+def test_many_threads_share_one_model(monkeypatch):
+    monkeypatch.setattr(routes, "MOST_ROUTES", 4)
+    file = positives()
+    model, calls = fissile.compile(file, threads=2), [normal(2 + i % 3, 96) for i in range(6)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: model.run({"x": x}), calls * 10))
+    expected = [run_peer(file, {"x": x}) for x in calls]
+    for found, wanted in zip(results, expected * 10, strict=True):
+        assert_same_outputs(found, wanted)
