@@ -16,14 +16,15 @@ from fissile.passes.row_partials import fold_rows_first
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
 from fissile.plan.cost import Resources
-from fissile.plan.placement import Placement, place
+from fissile.plan.placement import Placement, Placer
 from fissile.plan.planner import make_program
 from fissile.plan.program import Program
 from fissile.plan.storage import is_alias
 from fissile.targets.cpu.layouts import demands
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.target import CPU, Cpu
+from fissile.targets.cpu.target import CPU
 from fissile.targets.reference import Reference
+from fissile.targets.registry import Setting, open_target
 
 
 def transform(
@@ -36,25 +37,25 @@ def transform(
     return split(graph, options.splits, lanes, expressible) if options.splits else graph
 
 
+def _placer(graph: Graph, options: Options, setting: Setting) -> Placer:
+    own = (node.device for node in graph.nodes if node.device)
+    names = dict.fromkeys([CPU, Reference.name, *options.named_devices, *own])
+    return Placer({name: open_target(name, setting) for name in names}, options.devices)
+
+
 def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     """The graph as this machine's kernels will run it."""
-    cpu = Cpu(machine)
-
-    def on_cpu(node: Node) -> bool:
-        return (node.device or options.devices[0]) == CPU and bool(cpu.offers(node))
-
-    def is_taken_whole(node: Node) -> bool:
-        return (node.device or options.devices[0]) != CPU or on_cpu(node)
+    placer = _placer(graph, options, Setting(machine, options.threads))
 
     def takes_epilogue(node: Node) -> bool:
-        return not is_alias(node) and not isinstance(node.op, Map) and on_cpu(node)
+        return not is_alias(node) and not isinstance(node.op, Map) and placer.takes_epilogue(node)
 
     graph = transform(graph, options, machine.lanes)
-    graph = decompose(graph, is_taken_whole)
+    graph = decompose(graph, placer.runs_whole)
     graph = graph if options.memory is None else fold_rows_first(graph)
     graph = fuse(graph, takes_epilogue)
     # An epilogue that has no kernel must not take its convolution along to the reference target.
-    graph = decompose(graph, lambda node: not isinstance(node.op, Fused) or is_taken_whole(node))
+    graph = decompose(graph, lambda node: not isinstance(node.op, Fused) or placer.runs_whole(node))
     return assign_layouts(graph, demands)
 
 
@@ -65,15 +66,16 @@ def plan(
     symbolic: Mapping[str, frozenset[int]] | None = None,
 ) -> Program:
     """`graph` is optimised. The code will not depend on the sizes of the `symbolic` input axes."""
-    reference, cpus = Reference(), {fixed: Cpu(machine, fixed) for fixed in (False, True)}
+    placers = {
+        fixed: _placer(graph, options, Setting(machine, options.threads, fixed))
+        for fixed in (False, True)
+    }
+    choices = placers[True].choose(graph)
 
     def placed(node: Node, variable: frozenset[int]) -> Placement:
         # An image's tiles do not depend on its batch.
-        available = [cpus[not variable or (variable == {0} and node.output.rank > 3)], reference]
-        preferred = [
-            target for name in options.devices for target in available if target.name == name
-        ]
-        return place(node, preferred, available)
+        fixed = not variable or (variable == {0} and node.output.rank > 3)
+        return placers[fixed].place(node, choices)
 
     return make_program(
         graph,

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 
-from fissile.errors import DeviceError, InputError, UnsupportedError
+from fissile.errors import InputError, UnsupportedError
 from fissile.passes.split import Split, parse_splits
 from fissile.runtime.pool import MOST_THREADS
 from fissile.runtime.system import usable_cores
 from fissile.sizes import Budget, parse_budget
+from fissile.targets.cpu.machine import host
 from fissile.targets.cpu.target import CPU
-from fissile.targets.reference import Reference
-
-DEVICES = (CPU, Reference.name)
+from fissile.targets.registry import Setting, open_target
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,12 @@ class Options:
     splits: tuple[Split, ...] = ()
     devices: tuple[str, ...] = (CPU,)
     hints: Mapping[str, str] = field(default_factory=dict)
+    recompute: bool = True
+
+    @property
+    def named_devices(self) -> list[str]:
+        pieces = (name for cut in self.splits for name in cut.devices or ())
+        return list(dict.fromkeys([*self.devices, *self.hints.values(), *pieces]))
 
     @staticmethod
     def checked(
@@ -42,7 +47,9 @@ class Options:
                 "tune=True" if tune else 'split="auto"' if split == "auto" else 'precision="bf16"'
             )
             raise UnsupportedError(f"{asked} is not available in this version")
-        if not isinstance(hints or {}, Mapping) or not all(isinstance(k, str) for k in hints or {}):
+        if not isinstance(hints or {}, Mapping) or not all(
+            isinstance(name, str) for hint in (hints or {}).items() for name in hint
+        ):
             raise InputError(f"hints must map node names to devices, not be {hints!r}")
         options = Options(
             _threads(threads),
@@ -51,10 +58,8 @@ class Options:
             _devices(devices),
             dict(hints or {}),
         )
-        named = [*options.devices, *options.hints.values()]
-        for device in [*named, *(name for cut in options.splits for name in cut.devices or ())]:
-            if device not in DEVICES:
-                raise DeviceError(f"there is no device {device!r}; there are {', '.join(DEVICES)}")
+        for device in options.named_devices:
+            open_target(device, Setting(host()))
         return options
 
 
@@ -77,5 +82,5 @@ def _devices(devices: str | Iterable[str] | None) -> tuple[str, ...]:
         return (CPU,)
     names = devices.split(",") if isinstance(devices, str) else devices
     if not isinstance(names, Iterable) or not (found := tuple(str(name).strip() for name in names)):
-        raise InputError(f"devices is {devices!r}; it must list some of {', '.join(DEVICES)}")
+        raise InputError(f"devices is {devices!r}; it must list names, such as {CPU!r}")
     return found

@@ -10,12 +10,23 @@ from typing import Annotated
 
 import typer
 
+from fissile.cli.bench import bench
+from fissile.cli.check import check
+from fissile.cli.inspect import inspect
+from fissile.cli.build import build
 from fissile.cli.rewrite import rewrite
+from fissile.cli.run import run
 from fissile.cli.settings import Command
 from fissile.cli.terminal import note
 from fissile.errors import Error
 
-COMMANDS: tuple[Command, ...] = (rewrite,)
+COMMANDS: tuple[Command, ...] = (
+    run,
+    inspect,
+    bench,
+    check,
+    rewrite, build,
+)
 
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 

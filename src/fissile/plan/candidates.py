@@ -56,7 +56,7 @@ def alone(flow: Flow, position: int, live_bytes: int, resources: Resources) -> C
         whole = live_bytes - (
             aligned(unit.buffer.arena_bytes) if flow.overwritten(position, offer) else 0
         )
-        for steps in _cuts(unit, offer, extents, resources.threads):
+        for steps in _cuts(unit, offer, extents, 1 if offer.sequential else resources.threads):
             tasks = prod(-(-n // step) for n, step in zip(extents, steps, strict=True))
             workers, granule = min(tasks, resources.threads), unit.granule(offer, ROWS)
             share = prod(step / n for n, step in zip(extents, steps, strict=True))

@@ -80,15 +80,20 @@ def run_function(machine: Machine) -> Code:
     return code
 
 
-def task_function(machine: Machine, watched: bool = False) -> Code:
-    """A watched task adds up each stage's clock ticks, and in the next word its elements done."""
+def task_function(
+    machine: Machine, watched: bool = False, stages: int = MOST_UNITS, operands: int = MOST_OPERANDS
+) -> Code:
+    """A watched task adds up each stage's clock ticks, and in the next word its elements done.
+
+    Its stack has room for this many `stages` in a group, and `operands` of a kernel.
+    """
     code = Code(machine)
-    _Task(code, watched).emit()
+    _Task(code, watched, stages, operands).emit()
     return code
 
 
 class _Task:
-    def __init__(self, code: Code, watched: bool) -> None:
+    def __init__(self, code: Code, watched: bool, stages: int, operands: int) -> None:
         self._code, self._watched = code, watched
         self._call = call = code.pointer_parameter(code.word)
         self._number, worker = code.word_parameter(), code.word_parameter()
@@ -97,9 +102,9 @@ class _Task:
         self._last = group[GroupField.STAGE_COUNT] - 1
         own = group[GroupField.WORKER_OFFSET] + worker * group[GroupField.WORKER_BYTES]
         self._worker_area = call[CallField.ARENA] + own
-        self._states = code.stack(INT32, MOST_UNITS * _State.SIZE)
+        self._states = code.stack(INT32, stages * _State.SIZE)
         self._region = code.stack(code.word, 8)
-        self._operands = code.stack(code.word, 2 * MOST_OPERANDS)
+        self._operands = code.stack(code.word, 2 * operands)
 
     def _stage(self, i: Int) -> Pointer:
         return self._table + self._group[GroupField.STAGES] + i * int(StageField.SIZE)

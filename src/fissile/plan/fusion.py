@@ -124,6 +124,7 @@ class _Group:
         for first in range(last, max(last - MOST_UNITS, -1), -1) if len(self._cycles) else ():
             unit = flow.units[first]
             outside = unit.escapes or any(edge.reader > last for edge in unit.readers)
+            outside = outside or unit.wave != flow.units[last].wave
             if first < last and (outside or not _streams(unit)):
                 return
             self._add(first, unit)

@@ -63,8 +63,12 @@ class Offer:
     """The part of `cycles` that is spent again for each part into which the channels are cut."""
     pixels_per_pass: int = 0
     """How many pixels share one reading of the weights; 0 for all those of a call."""
+    sequential: bool = False
+    """Whether it must be called for whole rows, in order, and once for each."""
     fault: str = ""
     """What it means, for an `InputError`, when the kernel reports a fault."""
+    epilogue: bool = True
+    """Whether the kernel applies the map that may be fused onto its node."""
 
     @property
     def weight_bytes(self) -> int:

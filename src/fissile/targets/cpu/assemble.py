@@ -16,8 +16,9 @@ RECIPE = 1
 def target_machine(machine: Machine) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    reloc = "static" if machine.is_cortex_m or machine.is_wasm else "pic"
     return llvm.Target.from_triple(machine.triple).create_target_machine(
-        cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
+        cpu=machine.cpu, features=machine.features, opt=2, reloc=reloc, codemodel="small"
     )
 
 

@@ -27,6 +27,8 @@ class Machine:
     l1: int = 32 * KIB
     l2: int = 512 * KIB
     """What one core has to itself."""
+    integer_intrinsics: bool = True
+    """False where they have been seen to disagree with the portable code."""
 
     @cached_property
     def _enabled(self) -> frozenset[str]:
@@ -35,6 +37,10 @@ class Machine:
     def has(self, feature: str) -> bool:
         return feature in self._enabled
 
+    def trusts(self, feature: str) -> bool:
+        """Whether the integer kernels may use this feature's intrinsics."""
+        return self.integer_intrinsics and self.has(feature)
+
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
@@ -42,6 +48,14 @@ class Machine:
     @property
     def is_arm64(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_cortex_m(self) -> bool:
+        return self.triple.startswith("thumb")
+
+    @property
+    def is_wasm(self) -> bool:
+        return self.triple.startswith("wasm")
 
     @property
     def has_masks(self) -> bool:
@@ -61,12 +75,18 @@ _SSE = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2"
 _AVX2 = f"{_SSE},+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 _X86, _ARM, _THUMB = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "-none-eabihf"
+_RISCV = "+m,+a,+f,+d,+c,+v,+zvl128b"
+_WASM = "+simd128,+sign-ext,+nontrapping-fptoint"
 
 MACHINES = {
     "x86-64-v2": Machine(_X86, "x86-64-v2", _SSE, 16, 16),
     "x86-64-v3": Machine(_X86, "x86-64-v3", _AVX2, 32, 16),
     "x86-64-v4": Machine(_X86, "x86-64-v4", _AVX512, 64, 32, l2=1024 * KIB),
     "aarch64": Machine(_ARM, "generic", "+neon", 16, 32),
+    "aarch64-dotprod": Machine(_ARM, "generic", "+neon,+dotprod", 16, 32),
+    "riscv64": Machine("riscv64-unknown-linux-gnu", "generic-rv64", _RISCV, 16, 31),
+    # Browsers on x86 have 16 registers, and keep some for themselves.
+    "wasm32": Machine("wasm32-unknown-unknown", "mvp", _WASM, 16, 14, 32),
     "cortex-m4": Machine(f"thumbv7em{_THUMB}", "cortex-m4", "+dsp,+vfp4d16sp", 4, 24, 32, 0, 0),
     "cortex-m55": Machine(f"thumbv8.1m.main{_THUMB}", "cortex-m55", "+mve.fp", 16, 8, 32, 0, 0),
 }

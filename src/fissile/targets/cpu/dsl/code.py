@@ -52,9 +52,10 @@ class Code:
         self._lines: list[str] = []
         self._count = 0
 
-    def text(self, name: str) -> str:
+    def text(self, name: str, linkage: str = "", attributes: str = "") -> str:
         """The definition. A module also needs the `declarations`."""
-        head = f"define i32 @{name}({', '.join(self._parameters)}) {_ATTRIBUTES} {{"
+        parameters = ", ".join(self._parameters)
+        head = f"define {linkage} i32 @{name}({parameters}) {_ATTRIBUTES} {attributes} {{"
         return "\n".join([head, *self._slots, *self._lines, "ret i32 0", "}"])
 
     def module(self, name: str) -> str:
@@ -67,7 +68,10 @@ class Code:
         return Pointer(self, dtype, self._parameters[-1].split()[1])
 
     def word_parameter(self) -> Val:
-        value = Val(self, self.word, 1, f"%p{len(self._parameters)}")
+        return self.parameter(self.word)
+
+    def parameter(self, dtype: DType) -> Val:
+        value = Val(self, dtype, 1, f"%p{len(self._parameters)}")
         self._parameters.append(str(value))
         return value
 

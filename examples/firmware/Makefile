@@ -1,0 +1,25 @@
+# fissile build MODEL --target cortex-m4 --stream-input -o build
+# make run CPU=cortex-m4
+
+CPU ?= cortex-m4
+BUILD ?= build
+MAIN ?= main.c
+
+cortex-m4.board := mps2-an386
+cortex-m4.memory := FLASH=0x21000000 RAM=0x20000000
+cortex-m55.board := mps3-an547
+cortex-m55.memory := FLASH=0x60000000 RAM=0x21000000
+
+CFLAGS := -mcpu=$(CPU) -mfloat-abi=hard -O2 -Wall -Wextra -Werror -ffreestanding -I. -I$(BUILD)
+LDFLAGS := -nostdlib $(addprefix -Xlinker --defsym=,$($(CPU).memory)) -T board.ld \
+	-Wl,-z,noexecstack,--no-warn-rwx-segments
+
+$(BUILD)/firmware.elf: $(MAIN) board.c $(BUILD)/model.o $(BUILD)/model.h board.ld
+	arm-none-eabi-gcc $(CFLAGS) $(LDFLAGS) $(filter %.c %.o,$^) -lgcc -o $@
+
+# With -icount, the emulated clock advances by one nanosecond for each instruction.
+run: $(BUILD)/firmware.elf
+	qemu-system-arm -M $($(CPU).board) -display none -nic none -icount shift=0 \
+		-chardev stdio,id=console -semihosting-config enable=on,chardev=console -kernel $<
+
+.PHONY: run

@@ -1,0 +1,66 @@
+"""`fissile build`: a header and an object file, which need no Python."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fissile.cli.locate import open_model
+from fissile.cli.settings import ModelArgument, Settings, takes
+from fissile.cli.terminal import say
+from fissile.sizes import format_size
+
+if TYPE_CHECKING:
+    from fissile.building import Build
+
+_TARGETS = (
+    "host, x86-64-v2, x86-64-v3, x86-64-v4, aarch64, aarch64-dotprod, riscv64, "
+    "cortex-m4, cortex-m55 or wasm32."
+)
+
+
+@takes()
+def build(
+    model: ModelArgument,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write into.")
+    ],
+    settings: Settings,
+    target: Annotated[str, typer.Option(metavar="NAME", help=_TARGETS)] = "host",
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="Of the files, and what they declare.")
+    ] = "model",
+    stream_input: Annotated[
+        bool, typer.Option("--stream-input", help="Also take the image by rows, from a callback.")
+    ] = False,
+) -> None:
+    """Write a C header and an object file, for one thread unless --threads says."""
+    from fissile import api, building
+    from fissile.options import Options
+
+    threads = 1 if settings.threads is None else settings.threads
+    options = Options.checked(**settings.keywords() | {"threads": threads})
+    source = open_model(model)
+    graph = api.read(source, settings.shapes(source))
+    built = building.build(graph, target, options, name, stream_input)
+    built.write(output)
+    _say_sizes(built)
+    say(f"wrote {', '.join(built.files)} in {output}")
+
+
+def _say_sizes(built: Build) -> None:
+    model, made = built.interface, built.object
+    streamed = model.picture.position if model.picture else None
+    tensors = (*model.inputs.values(), *model.outputs.values())
+    ram = {
+        "arena": model.arena_bytes,
+        "stack": model.stack_bytes,
+        "your inputs and outputs": sum(x.nbytes for i, x in enumerate(tensors) if i != streamed),
+    }
+    flash = {"weights": made.weight_bytes, "code": made.code_bytes}
+    for label, parts in (("RAM", ram), ("flash", flash)):
+        listed = ", ".join(f"{part} {format_size(size)}" for part, size in parts.items())
+        say(f"{label:<7}{format_size(sum(parts.values()))}: {listed}")
+    say(f"{'MACs':<7}{sum(stage.macs for stage in built.program.stages):,}")

@@ -1,0 +1,135 @@
+"""The functions that a header declares. Each fills in a call record and hands it to the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from fissile.export.streaming import Feed, Picture, skip_rows
+from fissile.ir.types import INT32, UINT8
+from fissile.plan.arena import ALIGNMENT
+from fissile.plan.driver import CallField
+from fissile.targets.cpu.dsl import Code, Pointer, Val
+from fissile.targets.cpu.dsl.control import atomic, flushing_subnormals
+from fissile.targets.cpu.machine import Machine
+
+
+class Status(IntEnum):
+    OK = 0
+    BAD_INPUT = 1
+    MISALIGNED = 2
+    STOPPED = 3
+
+
+class Symbol:
+    """What is private to an object. No C identifier has a dot, so none can clash with these."""
+
+    TABLE, KERNELS, WEIGHTS, BYTES = (f"fissile.{n}" for n in ("table", "code", "weights", "bytes"))
+    RUN, TASK, SHARE, JOB, COPY = (f"fissile.{n}" for n in ("run", "task", "share", "job", "copy"))
+
+
+class _Pool(IntEnum):
+    """The caller's parallel-for, and the tasks of the group that it is running."""
+
+    PARALLEL_FOR = 0
+    CONTEXT = 1
+    CALL = 2
+    NEXT = 3
+    TASKS = 4
+    SIZE = 5
+
+
+@dataclass(frozen=True)
+class Entries:
+    machine: Machine
+    inputs: int
+    outputs: int
+    picture: Picture | None
+
+    def function(self, *, streamed: bool = False, parallel: bool = False) -> Code:
+        """`(arena, inputs, outputs)`, then a callback or a parallel-for with its context."""
+        code = Code(self.machine)
+        arena = code.pointer_parameter()
+        with code.when((arena.address() & (ALIGNMENT - 1)).differs(0)):
+            code.leave(Status.MISALIGNED.value)
+        callers = self._callers(code)
+        given = [code.pointer_parameter().address() for _ in range(2 * (streamed or parallel))]
+        feed = None
+        if self.picture is not None:
+            image = self.picture.position
+            reader = given if streamed else [_address(code, Symbol.COPY), callers[image]]
+            feed = _record(code, Feed.SIZE, {Feed.READ: reader[0], Feed.CONTEXT: reader[1]})
+            callers[image] = feed.address()
+        fields: dict[int, Val] = {
+            CallField.TABLE: _address(code, Symbol.TABLE),
+            CallField.KERNELS: _address(code, Symbol.KERNELS),
+            CallField.WEIGHTS: _address(code, Symbol.WEIGHTS),
+            CallField.TASK: _address(code, Symbol.TASK),
+            CallField.CALLER: callers.address(),
+            CallField.ARENA: arena.address(),
+        }
+        if parallel:
+            pool = {_Pool.PARALLEL_FOR: given[0], _Pool.CONTEXT: given[1]}
+            fields[CallField.POOL] = _record(code, _Pool.SIZE, pool).address()
+            fields[CallField.PARALLEL_FOR] = _address(code, Symbol.SHARE)
+        call = _record(code, CallField.SIZE, fields)
+        with code.when(code.call(_pointer(code, Symbol.RUN), INT32, 1, call).differs(0)):
+            if feed is not None:
+                with code.when(feed[Feed.FAILED].differs(0)):
+                    code.leave(Status.STOPPED.value)
+            code.leave(Status.BAD_INPUT.value)
+        if streamed:
+            assert feed is not None
+            assert self.picture is not None
+            skip_rows(feed, self.picture.rows, arena, Status.STOPPED.value)
+        return code
+
+    def _callers(self, code: Code) -> Pointer:
+        callers = code.stack(code.word, self.inputs + self.outputs)
+        for first, count in ((0, self.inputs), (self.inputs, self.outputs)):
+            listed = code.pointer_parameter(code.word)
+            for i in code.loop(count):
+                callers[first + i] = listed[i]
+        return callers
+
+
+def share_function(machine: Machine) -> Code:
+    """The driver's parallel-for: asks the caller's for one job for each worker."""
+    code = Code(machine)
+    pool, _, call = code.pointer_parameter(code.word), *(code.pointer_parameter() for _ in range(2))
+    tasks, workers = code.word_parameter(), code.word_parameter()
+    pool[_Pool.CALL], pool[_Pool.NEXT], pool[_Pool.TASKS] = call.address(), 0, tasks
+    parallel_for, context = (
+        code.pointer(pool[f], UINT8) for f in (_Pool.PARALLEL_FOR, _Pool.CONTEXT)
+    )
+    code.call_void(parallel_for, context, _pointer(code, Symbol.JOB), pool, workers.to(INT32))
+    return code
+
+
+def job_function(machine: Machine) -> Code:
+    """One worker takes tasks until none is left, so jobs may run in any order, or one by one."""
+    code = Code(machine)
+    pool, worker = code.pointer_parameter(code.word), code.index(code.parameter(INT32))
+    call, task = code.pointer(pool[_Pool.CALL], UINT8), _pointer(code, Symbol.TASK)
+    number = code.counter(atomic("add", pool + _Pool.NEXT, 1))
+    with flushing_subnormals(code), code.repeat_while(lambda: number.value < pool[_Pool.TASKS]):
+        code.call(task, INT32, 1, call, number.value, worker)
+        number.value = atomic("add", pool + _Pool.NEXT, 1)
+    return code
+
+
+def _pointer(code: Code, symbol: str) -> Pointer:
+    return Pointer(code, UINT8, f"@{symbol}")
+
+
+def _address(code: Code, symbol: str) -> Val:
+    return _pointer(code, symbol).address()
+
+
+def _record(code: Code, size: int, fields: Mapping[Any, Val]) -> Pointer:
+    record = code.stack(code.word, int(size))
+    for field in range(size):
+        record[field] = fields.get(field, 0)
+    return record

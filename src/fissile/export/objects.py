@@ -1,0 +1,185 @@
+"""A program as one object file: its kernels, the driver, the table, the weights and the entries.
+
+Nothing in it is writable, so one model may run in several arenas at once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fissile.errors import UnsupportedError
+from fissile.export import stack
+from fissile.export.elf import for_any_float_abi, loaded_bytes
+from fissile.export.entries import Entries, Symbol, job_function, share_function
+from fissile.export.streaming import Picture, copying_reader
+from fissile.export.targets import has_threads
+from fissile.plan.arena import ALIGNMENT
+from fissile.plan.driver import run_function, task_function
+from fissile.plan.program import Program
+from fissile.plan.table import StageField, Table, encode
+from fissile.sizes import format_size
+from fissile.targets.cpu import assemble
+from fissile.targets.cpu.dsl import Code
+from fissile.targets.cpu.frame import generate
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.target import CPU
+from fissile.targets.offer import Weights
+
+_MARK = hashlib.sha256(b"the weights go here").hexdigest().encode()
+_REACH = 2**31 - 2**24
+"""What code can address from where it lies, and what a 32-bit word can count."""
+
+
+@dataclass(frozen=True)
+class ObjectFile:
+    image: bytes
+    weight_bytes: int
+    code_bytes: int
+    """With its tables."""
+    stack_bytes: int
+    """A bound for any entry, apart from what the caller's own callbacks take."""
+
+
+def make_object(
+    program: Program, machine: Machine, name: str, picture: Picture | None = None
+) -> ObjectFile:
+    _require_one_segment(program, machine)
+    table = encode(program.groups)
+    starts, weight_bytes = _lay_out(program.weights, machine)
+    _require_reach(program, table, weight_bytes, machine)
+    codes = [generate(*key, machine) for key in table.kernels]
+    texts = [code.text("") for code in codes]
+    symbols = {text: f"fissile.kernel{i}" for i, text in enumerate(dict.fromkeys(texts))}
+    kernels = {symbols[text]: code for text, code in zip(texts, codes, strict=True)}
+    entries = _entries(program, machine, name, picture)
+    private = kernels | _driver(program, table, machine, picture)
+    word, extra = f"i{machine.pointer_bits}", stack.attributes(machine)
+    places = (f"getelementptr (i8, ptr @{Symbol.BYTES}, {word} {start})" for start in starts)
+    functions = (*private.values(), *entries.values())
+    lines = [
+        *dict.fromkeys(text for code in functions for text in code.declarations.values()),
+        _list(Symbol.TABLE, word, (str(int(number)) for number in table.words)),
+        _list(Symbol.KERNELS, "ptr", (f"@{symbols[text]}" for text in texts)),
+        _list(Symbol.WEIGHTS, "ptr", places),
+        _room_for_weights(weight_bytes, machine),
+        *(code.text(symbol, "internal", extra) for symbol, code in private.items()),
+        *(code.text(symbol, "dso_local", extra) for symbol, code in entries.items()),
+    ]
+    text = "\n".join(lines)
+    image = _with_weights(assemble.object_file(text, machine), program.weights, starts)
+    image = for_any_float_abi(image) if machine.is_cortex_m else image
+    frames = stack.frames(assemble.assembly(text, machine), machine)
+    return ObjectFile(
+        image, weight_bytes, loaded_bytes(image) - weight_bytes, _deepest(frames, entries, kernels)
+    )
+
+
+def _require_one_segment(program: Program, machine: Machine) -> None:
+    for group in program.groups:
+        if group.target != CPU:
+            stage = next(stage for stage in group.stages if stage.pace.offer)
+            raise UnsupportedError(
+                f"node {stage.node.name!r} ({stage.node.op.name}) cannot be built for {machine.cpu}"
+                f"\n  it would run on {group.target}, which needs Python: {stage.reason}"
+            )
+
+
+def _require_reach(program: Program, table: Table, weight_bytes: int, machine: Machine) -> None:
+    if weight_bytes > _REACH:
+        raise UnsupportedError(f"an object cannot hold {format_size(weight_bytes)} of weights")
+    if machine.pointer_bits > 32:
+        return
+    stages = table.stages.values()
+    sizes = [program.arena_bytes, *(t.nbytes for t in program.inputs.values())]
+    sizes += [stage.node.output.type.nbytes for stage in stages]
+    sizes += [
+        abs(bounds.scale) * extent + max(abs(bounds.low), abs(bounds.high))
+        for stage in stages
+        for _, each in stage.edges
+        for bounds, extent in zip(each, stage.extents, strict=False)
+    ]
+    if max(sizes) > _REACH or max(map(abs, table.words)) >= 2**31:
+        raise UnsupportedError(
+            "the model is too large for 32-bit addresses\n  try a smaller --shape"
+        )
+
+
+def _entries(
+    program: Program, machine: Machine, name: str, picture: Picture | None
+) -> dict[str, Code]:
+    entries = Entries(machine, len(program.inputs), len(program.outputs), picture)
+    found = {f"{name}_run": entries.function()}
+    if picture is not None:
+        found[f"{name}_run_streamed"] = entries.function(streamed=True)
+    if has_threads(machine):
+        found[f"{name}_run_parallel"] = entries.function(parallel=True)
+    return found
+
+
+def _driver(
+    program: Program, table: Table, machine: Machine, picture: Picture | None
+) -> dict[str, Code]:
+    stages = max((len(group.stages) for group in program.groups), default=1)
+    operands = max((table.words[at + StageField.OPERAND_COUNT] for at in table.stages), default=1)
+    found = {
+        Symbol.RUN: run_function(machine),
+        Symbol.TASK: task_function(machine, stages=stages, operands=operands),
+    }
+    if has_threads(machine):
+        found |= {Symbol.SHARE: share_function(machine), Symbol.JOB: job_function(machine)}
+    if picture is not None:
+        found[Symbol.COPY] = copying_reader(machine, picture)
+    return found
+
+
+def _deepest(frames: Mapping[str, int], entries: Iterable[str], kernels: Iterable[str]) -> int:
+    between = (Symbol.RUN, Symbol.SHARE, Symbol.JOB, Symbol.TASK, Symbol.COPY)
+    return (
+        max(frames[symbol] for symbol in entries)
+        + sum(frames.get(symbol, 0) for symbol in between)
+        + max((frames[symbol] for symbol in kernels), default=0)
+    )
+
+
+def _list(symbol: str, type: str, items: Iterable[str]) -> str:
+    typed = [f"{type} {item}" for item in items]
+    return f"@{symbol} = internal constant [{len(typed)} x {type}] [{', '.join(typed)}]"
+
+
+def _alignment(machine: Machine) -> int:
+    return ALIGNMENT if machine.l2 else machine.vector_bytes
+
+
+def _lay_out(weights: Sequence[Weights], machine: Machine) -> tuple[list[int], int]:
+    """Where each starts, and the size of all. Kernels may read on to the next multiple of 64."""
+    starts, size, step = [], 0, _alignment(machine)
+    for each in weights:
+        starts.append(size)
+        size += -(-each.nbytes // step) * step
+    return starts, size + ALIGNMENT
+
+
+def _room_for_weights(nbytes: int, machine: Machine) -> str:
+    """A mark and zeros, to be filled in afterwards: as text, weights would take LLVM long."""
+    head, rest = f"[{len(_MARK)} x i8]", f"[{nbytes - len(_MARK)} x i8]"
+    contents = f'{{{head} c"{_MARK.decode()}", {rest} zeroinitializer}}'
+    return (
+        f"@{Symbol.BYTES} = internal constant {{{head}, {rest}}} {contents}, "
+        f"align {_alignment(machine)}"
+    )
+
+
+def _with_weights(image: bytes, weights: Sequence[Weights], starts: Sequence[int]) -> bytes:
+    assert image.count(_MARK) == 1
+    filled, base = bytearray(image), image.index(_MARK)
+    filled[base : base + len(_MARK)] = bytes(len(_MARK))
+    for each, start in zip(weights, starts, strict=True):
+        with np.errstate(all="ignore"):
+            packed = each.pack().tobytes()
+        assert len(packed) == each.nbytes
+        filled[base + start : base + start + len(packed)] = packed
+    return bytes(filled)

@@ -1,0 +1,21 @@
+/** A row-major tensor. A quantised one means `scale * (stored - zeroPoint)`. */
+export interface Tensor {
+  readonly name: string;
+  readonly shape: readonly number[];
+  /** The name of its typed array's class. */
+  readonly array: string;
+  readonly scale?: number;
+  readonly zeroPoint?: number;
+}
+
+export interface Model {
+  run(feeds: Inputs): Outputs;
+  /** Zeroes the state that a recurrent model keeps between runs. */
+  reset(): void;
+}
+
+export const inputs: readonly Tensor[];
+export const outputs: readonly Tensor[];
+
+/** By default, from the `.wasm` file beside this module. */
+export function load(source?: URL | string | BufferSource): Promise<Model>;

@@ -1,0 +1,58 @@
+"""How much stack each function takes, read from the assembly that LLVM wrote for it.
+
+Every way in which a function lowers the stack pointer is added up, whatever path it is on, so the
+figure is a bound. Generated code has no recursion, and no array of a size known only at run time.
+"""
+
+from __future__ import annotations
+
+import re
+
+from fissile.targets.cpu.machine import Machine
+
+HELPER_BYTES = 128
+"""For memcpy, or one of the compiler's routines for long division and soft floats."""
+WIDEST_RISCV_VECTOR = 128
+"""In bytes. RISC-V spills registers of whatever width the processor has."""
+
+_CALLS_HELPER = re.compile(r"\s(?:bl|callq?)\s+(?:mem[a-z]+|__\w+)")
+
+
+def frames(assembly: str, machine: Machine) -> dict[str, int]:
+    """Bytes by function, with those of any helper that it calls."""
+    pieces = re.split(r"^(?!L|\.L)_?([\w.]+):.*\n", assembly, flags=re.M)
+    return {
+        name: _frame(body, machine) + HELPER_BYTES * bool(_CALLS_HELPER.search(body))
+        for name, body in zip(pieces[1::2], pieces[2::2], strict=True)
+    }
+
+
+def _numbers(pattern: str, body: str) -> list[int]:
+    return [int(number, 0) for number in re.findall(pattern, body)]
+
+
+def _frame(body: str, machine: Machine) -> int:
+    if machine.is_x86:
+        pushed = 8 * (1 + len(re.findall(r"\spushq\s", body)))
+        lowered = _numbers(r"(?:subq\s+\$|addq\s+\$-|andq\s+\$-)(\d+), %rsp", body)
+        return pushed + sum(lowered)
+    if machine.is_cortex_m:
+        saved = re.findall(r"\s(v?)push(?:\.w)?\s+\{(.*)\}", body)
+        pushed = sum((8 if wide else 4) * len(names.split(",")) for wide, names in saved)
+        realigned = (1 << bits for bits in _numbers(r"bfc\s+r4, #0, #(\d+)\s+mov\s+sp, r4", body))
+        lowered = _numbers(r"(?:sub(?:w|\.w)?\s+sp, (?:sp, )?#|\[sp, #-(?=\d+\]!))(\d+)", body)
+        return pushed + sum(lowered) + sum(realigned)
+    if machine.is_wasm:
+        lowered = _numbers(r"__stack_pointer\s+i32.const\s+(\d+)\s+i32.sub", body)
+        return sum(lowered) + 64 * bool(lowered)
+    # The others describe their frames for unwinding: see `attributes`.
+    scaled = re.findall(r"sp \+ (?:(\d+) \+ )?(\d+) \* (?:vlenb|VG)", body)
+    sizes = [int(fixed or 0) + int(count) * WIDEST_RISCV_VECTOR for fixed, count in scaled]
+    return max(sizes + _numbers(r"\.cfi_def_cfa(?:_offset|\s+\w+,)\s+(\d+)", body), default=0)
+
+
+def attributes(machine: Machine) -> str:
+    """What every function needs for `frames` to see all of its stack."""
+    if machine.is_cortex_m or machine.is_wasm:
+        return "noredzone"
+    return "noredzone uwtable" + ("" if machine.is_x86 else ' "no-realign-stack"')

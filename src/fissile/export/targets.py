@@ -1,0 +1,27 @@
+"""The processors that `fissile build` writes for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fissile.errors import InputError
+from fissile.targets.cpu.machine import MACHINES, Machine, host
+
+HOST = "host"
+
+
+def machine_for(target: str) -> Machine:
+    if target == HOST:
+        # A process must ask the system before it may use AMX, and an object calls no system.
+        here = host()
+        kept = (name for name in here.features.split(",") if not name.startswith("+amx"))
+        return replace(here, features=",".join(kept))
+    if target not in MACHINES:
+        raise InputError(
+            f"there is no target {target!r}\n  there are {', '.join([HOST, *MACHINES])}"
+        )
+    return MACHINES[target]
+
+
+def has_threads(machine: Machine) -> bool:
+    return not (machine.is_cortex_m or machine.is_wasm)

@@ -1,0 +1,133 @@
+"""Runs built models: here, under QEMU and in Node. A test whose tools are missing is skipped."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fissile import building
+from fissile.options import Options
+from fissile.targets.cpu.machine import MACHINES, host
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+HARNESS = Path(__file__).with_name("harness.c")
+STRICT = ("-O2", "-Wall", "-Wextra", "-Werror")
+CALLBACK_STACK = 64
+FENCE = 64
+
+EMULATORS = {
+    "aarch64": ("aarch64-linux-gnu-gcc", "qemu-aarch64", "cortex-a53"),
+    "aarch64-dotprod": ("aarch64-linux-gnu-gcc", "qemu-aarch64", "cortex-a76"),
+    "riscv64": ("riscv64-linux-gnu-gcc", "qemu-riscv64", "rv64,v=true,vlen=256,vext_spec=v1.0"),
+    "cortex-m4": ("arm-none-eabi-gcc", "qemu-arm", "cortex-m4"),
+    "cortex-m55": ("arm-none-eabi-gcc", "qemu-arm", "cortex-m55"),
+}
+"""For each target: its C compiler, and the emulator and processor that run a Linux program."""
+
+
+def require(*programs):
+    if missing := [name for name in programs if not shutil.which(name)]:
+        pytest.skip(f"{', '.join(missing)} must be installed")
+
+
+def output_of(*command, **keywords):
+    require(command[0])
+    keywords = {"input": "", "timeout": 600} | keywords
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **keywords)
+    assert done.returncode == 0, f"{command}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    return done.stdout
+
+
+def build(graph, target, name="model", stream_input=False, threads=1, **options):
+    if target == "wasm32":
+        require("wasm-ld")
+    return building.build(graph, target, Options.checked(threads, **options), name, stream_input)
+
+
+def run_firmware(folder, target, *settings):
+    require("arm-none-eabi-gcc", "qemu-system-arm")
+    settings = (f"CPU={target}", f"BUILD={folder}", *settings)
+    return output_of("make", "-s", "-C", EXAMPLES / "firmware", "run", *settings)
+
+
+def run_built(built, feeds, folder):
+    """The outputs of each entry point, once it is known to have kept to its arena and stack."""
+    built.write(folder)
+    model = built.interface
+    arrays = [np.ascontiguousarray(feeds[name], type.dtype) for name, type in model.inputs.items()]
+    if model.target == "wasm32":
+        return [_run_in_node(model, arrays, folder)]
+    starts = _write_feeds(model, arrays, folder)
+    lines = [bytes.fromhex(line.split()[1]) for line in _run_harness(model.target, folder)]
+    assert len(lines) == 2 * (1 + (model.picture is not None) + ((model.threads or 1) > 1))
+    found = []
+    for facts, results in zip(lines[::2], lines[1::2], strict=True):
+        entry, status, stack, strays = np.frombuffer(facts, "<i4")
+        assert (status, strays) == (0, 0)
+        assert stack <= model.stack_bytes + CALLBACK_STACK * bool(entry)
+        assert model.stack_bytes <= 2 * stack + 2048 or model.target == "riscv64"
+        found.append({})
+        for start, (name, type) in zip(starts, model.outputs.items(), strict=True):
+            assert results[start + type.nbytes :][:FENCE] == b"\xa5" * FENCE
+            array = np.frombuffer(results, type.dtype, type.size, start)
+            found[-1][name] = array.reshape(type.shape)
+    return found
+
+
+def _write_feeds(model, arrays, folder):
+    """Returns where each output starts among the results."""
+    named = {f"input{i}": x for i, x in enumerate(arrays)}
+    inputs = ", ".join(named)
+    if model.picture is not None:
+        image = arrays[model.picture.position]
+        named["picture"] = image.transpose(0, 2, 3, 1) if model.picture.is_planar else image
+    lines = []
+    for name, x in named.items():
+        (folder / name).write_bytes(x.tobytes())
+        included = f'.balign 8\\n{name}: .incbin \\"{folder / name}\\"'
+        lines.append(f'__asm__(".pushsection .rodata\\n{included}\\n.popsection");')
+        lines.append(f'extern const uint8_t {name}[] __attribute__((visibility("hidden")));')
+    sizes = [-(-type.nbytes // 8) * 8 + FENCE for type in model.outputs.values()]
+    *starts, total = np.cumsum([0, *sizes]).tolist()
+    lines.append(f"static const void *const inputs[] = {{{inputs}}};")
+    lines.append(f"static const long result_starts[] = {{{', '.join(map(str, starts))}}};")
+    (folder / "feeds.h").write_text("\n".join([*lines, f"#define RESULT_BYTES {total}\n"]))
+    return starts
+
+
+def _run_harness(target, folder):
+    if target.startswith("cortex-m"):
+        return run_firmware(folder, target, f"MAIN={HARNESS}").splitlines()
+    compiler, linking, emulator = "gcc", [], []
+    if target in EMULATORS:
+        compiler, program, cpu = EMULATORS[target]
+        linking, emulator = ["-static"], [program, "-cpu", cpu]
+    elif target != "host":
+        if not all(host().has(name[1:]) for name in MACHINES[target].features.split(",")):
+            pytest.skip(f"this processor cannot run {target}")
+    sources = (HARNESS, folder / "model.o")
+    output_of(compiler, *STRICT, *linking, f"-I{folder}", *sources, "-o", folder / "harness")
+    return output_of(*emulator, folder / "harness").splitlines()
+
+
+_NODE = """
+import { readFileSync } from "node:fs";
+import { inputs, load, outputs } from "./model.mjs";
+const given = JSON.parse(readFileSync(0, "utf8"));
+const typed = (x, i) => new globalThis[x.array](Uint8Array.from(Buffer.from(given[i], "hex")).buffer);
+const found = (await load()).run(Object.fromEntries(inputs.map((x, i) => [x.name, typed(x, i)])));
+console.log(JSON.stringify(outputs.map((x) => Buffer.from(found[x.name].buffer).toString("hex"))));
+"""
+
+
+def _run_in_node(model, arrays, folder):
+    (folder / "harness.mjs").write_text(_NODE)
+    given = json.dumps([x.tobytes().hex() for x in arrays])
+    found = json.loads(output_of("node", folder / "harness.mjs", input=given))
+    return {
+        name: np.frombuffer(bytes.fromhex(text), type.dtype).reshape(type.shape)
+        for text, (name, type) in zip(found, model.outputs.items(), strict=True)
+    }
