@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import llvmlite.binding as llvm
 
 from fissile.targets.cpu.machine import Machine
 
-RECIPE = 1
+RECIPE = 2
 """Part of the key of cached code. Raise it when the same IR would give another object file."""
+_OPTIONS = threading.Lock()
 
 
 @cache
@@ -36,9 +40,25 @@ def _optimised(text: str, machine: Machine) -> llvm.ModuleRef:
     return module
 
 
+@contextmanager
+def _in_written_order(machine: Machine) -> Iterator[None]:
+    """Turns off LLVM's scheduler, which hoists loads until a full register tile spills.
+
+    A processor that has caches reorders by itself. The option is the process's, so it is put back.
+    """
+    with _OPTIONS:
+        llvm.set_option("", f"-enable-misched={str(not machine.l2).lower()}")
+        try:
+            yield
+        finally:
+            llvm.set_option("", "-enable-misched=true")
+
+
 def object_file(text: str, machine: Machine) -> bytes:
-    return bytes(target_machine(machine).emit_object(_optimised(text, machine)))
+    with _in_written_order(machine):
+        return bytes(target_machine(machine).emit_object(_optimised(text, machine)))
 
 
 def assembly(text: str, machine: Machine) -> str:
-    return str(target_machine(machine).emit_assembly(_optimised(text, machine)))
+    with _in_written_order(machine):
+        return str(target_machine(machine).emit_assembly(_optimised(text, machine)))

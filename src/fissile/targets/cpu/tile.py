@@ -251,12 +251,11 @@ class Sums:
     def _broadcast(self, pointer: Pointer, stride: Int) -> Val:
         if self.fold == 1:
             return pointer.reload().splat(self.lanes)
-        if not (isinstance(stride, int) and stride == 1):
-            elements = pointer.load(self.fold, stride=stride)
-        elif self.fold == 2:
+        if self.fold == 2 and isinstance(stride, int) and stride == 1:
             return pointer.to(FLOAT64).reload().splat(self.lanes // 2).bits_as(FLOAT32)
-        else:
-            elements = pointer.reload(self.fold)
+        # As `reload`, which at this width would not become one instruction with the broadcast.
+        pointer.code.statement('fence syncscope("singlethread") seq_cst')
+        elements = pointer.load(self.fold, stride=stride)
         return elements.shuffle([lane % self.fold for lane in range(self.lanes)])
 
 

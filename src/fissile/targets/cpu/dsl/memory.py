@@ -60,10 +60,10 @@ class Pointer:
         flags = (self.code.constant(n, INT32) for n in (0, 4 - level, 1))
         self.code.call_void("llvm.prefetch.p0", self, *flags)
 
-    def reload(self, lanes: int = 1) -> Val:
+    def reload(self) -> Val:
         """A load that happens here and now: LLVM would rather spill a value than load it twice."""
-        text = f"load volatile {type_text(self.dtype, lanes)}, {self}, align {self.dtype.itemsize}"
-        return self.code.value(self.dtype, lanes, text)
+        text = f"load volatile {type_text(self.dtype)}, {self}, align 1"
+        return self.code.value(self.dtype, 1, text)
 
     def load(self, lanes: int = 1, count: Int | None = None, stride: Int = 1) -> Val:
         """`count` elements, from 1 to `lanes`, `stride` apart. The other lanes are 0 or repeats."""
