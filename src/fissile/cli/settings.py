@@ -24,6 +24,10 @@ ModelArgument: TypeAlias = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="An ONNX or TFLite file, or hf://owner/repo/file.onnx."),
 ]
+FilesArgument: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME=]FILE", help="The inputs: .npy, .npz or images."),
+]
 
 
 def _option(metavar: str, help: str) -> Any:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+
+_PATIENCE = 0.5
 
 
 def say(text: str = "") -> None:
@@ -46,19 +49,20 @@ def format_time(seconds: float) -> str:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function that takes the share done. The bar shows from its first call below 1."""
+def progress_bar(label: str) -> Iterator[Callable[[float], None] | None]:
+    """On a terminal, gives a function that takes the share done. A short run shows no bar."""
     if not sys.stderr.isatty():
-        yield lambda share: None
+        yield None
         return
     from rich.console import Console
     from rich.progress import Progress
 
     bar = Progress(console=Console(stderr=True), transient=True, auto_refresh=False)
     task = bar.add_task(label, total=1)
+    began = time.monotonic()
 
     def advance(share: float) -> None:
-        if share < 1:
+        if time.monotonic() - began > _PATIENCE:
             bar.start()
             bar.update(task, completed=share, refresh=True)
 

@@ -38,6 +38,27 @@ def _quotas(root: Path) -> list[int]:
     return found
 
 
+def processor_name() -> str:
+    import platform
+
+    with suppress(OSError, IndexError):
+        line = Path("/proc/cpuinfo").read_text().split("model name", 1)[1].splitlines()[0]
+        return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def peak_resident_bytes() -> int | None:
+    """The most memory that this process has held, where the system tells."""
+    with suppress(OSError, IndexError):  # on Linux, getrusage also counts the parent's
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def allocate(nbytes: int) -> Array:
     """Page-aligned bytes, in huge pages where there are such, which spares the TLB."""
     slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") else 0

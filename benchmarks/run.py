@@ -1,0 +1,164 @@
+"""Times a set of models in fissile and its peers, and prints a Markdown table.
+
+    python benchmarks/run.py vision --threads 1,2
+    python benchmarks/run.py large --memory 16MiB
+    python benchmarks/run.py resnet50 --startup
+
+The small models are in ../shared/models. ../shared/tools/large-models makes the others.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from fissile.cli.measure.contest import Contest, hold_contest, model_format, parse_peers
+from fissile.cli.measure.engines import ENGINES, OWN, PEERS, Arrays
+from fissile.cli.samples import random_feeds
+from fissile.cli.terminal import format_time, note
+from fissile.errors import Error, InputError
+from fissile.formats.load import load
+from fissile.runtime.system import processor_name
+
+SETS = {
+    "vision": "resnet18 resnet50 mobilenetv2 mobilenetv3 efficientnet_b0 fastestdet "
+    "ultraface_rfb_320 yunet_n_320 espcn",
+    "large": "denoiser unet",
+    "int8": "mobilenet_v2_224_int8 movenet_lightning_int8 deeplabv3_int8 mcunet_vww_int8 "
+    "mlperf_vww_int8 mlperf_resnet8_int8 mlperf_kws_int8",
+    "transformer": "minilm vit_base convnext_tiny",
+}
+SYMBOLIC_SIZES = {
+    "denoiser": (1, 3, 1080, 1920),
+    "unet": (1, 3, 1080, 1920),
+    "minilm": (1, 128),
+    "minilm_int8": (1, 128),
+}
+FOLDERS = (
+    Path(__file__).resolve().parents[2] / "shared" / "models",
+    Path(os.environ.get("FISSILE_MODELS", Path.home() / ".cache" / "fissile-models")),
+)
+STARTS = 3
+
+
+def find(name: str) -> Path:
+    named = (folder / f"{name}{suffix}" for folder in FOLDERS for suffix in (".onnx", ".tflite"))
+    for path in (*named, Path(name)):
+        if path.is_file():
+            return path
+    raise InputError(f"{name!r} is no set, no file, and not in {' or '.join(map(str, FOLDERS))}")
+
+
+def feeds_for(model: Path) -> Arrays:
+    source, shape = load(model), SYMBOLIC_SIZES.get(model.stem)
+    return random_feeds(source, dict.fromkeys(source.inputs, shape) if shape else {})
+
+
+def speed_table(
+    models: Sequence[Path], peers: Sequence[str], keywords: dict[str, object], seconds: float
+) -> Iterator[list[str]]:
+    engines = [OWN, *peers]
+    yield ["model", *engines, "speed-up", "difference", "arena", "peak MiB"]
+    speed_ups = []
+    for model in models:
+        contest = hold_contest(model, feeds_for(model), keywords, peers, seconds)
+        _note_failures(model, contest)
+        results = [contest.results.get(name) for name in engines]
+        times = [format_time(found.median_seconds) if found else "-" for found in results]
+        peaks = [f"{(r.peak_resident_bytes or 0) / 2**20:.0f}" if r else "-" for r in results]
+        gaps = [f"{found.difference:.1g}" if found else "-" for found in results[1:]]
+        arena = f"{(contest.results[OWN].arena_bytes or 0) / 2**20:.2f} MiB"
+        speed_ups += [contest.speed_up] if contest.speed_up else []
+        speed_up = f"{contest.speed_up:.2f}" if contest.speed_up else "-"
+        yield [model.stem, *times, speed_up, " / ".join(gaps), arena, " / ".join(peaks)]
+    if speed_ups:
+        mean = f"**{geometric_mean(speed_ups):.2f}**"
+        yield [f"geometric mean of {len(speed_ups)}", *[""] * len(engines), mean, "", "", ""]
+
+
+def startup_table(
+    models: Sequence[Path], peers: Sequence[str], keywords: dict[str, object]
+) -> Iterator[list[str]]:
+    """A first answer counts from the start of a new process, and is the median of a few."""
+    engines = [OWN, *peers]
+    yield ["model", "compile, cold", "compile, warm", *(f"first answer, {e}" for e in engines)]
+    for model in models:
+        feeds = feeds_for(model)
+        with tempfile.TemporaryDirectory() as folder:
+            cache = {"FISSILE_CACHE": folder}
+            cold = hold_contest(model, feeds, keywords, (), 0, cache).results[OWN]
+            warm = [hold_contest(model, feeds, keywords, peers, 0, cache) for _ in range(STARTS)]
+        _note_failures(model, warm[0])
+        starts = [[c.results[name] for c in warm if name in c.results] for name in engines]
+        yield [
+            model.stem,
+            format_time(cold.load_seconds),
+            format_time(median(start.load_seconds for start in starts[0])),
+            *(
+                format_time(median(s.first_answer_seconds for s in of)) if of else "-"
+                for of in starts
+            ),
+        ]
+
+
+def _note_failures(model: Path, contest: Contest) -> None:
+    for name, reason in contest.failures.items():
+        note(f"{name} did not run {model.stem}: {reason}")
+
+
+def print_markdown(rows: Iterable[Sequence[str]]) -> None:
+    for number, row in enumerate(rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+        if not number:
+            print("|---|" + "--:|" * (len(row) - 1))
+    print()
+
+
+def _counts(text: str) -> list[int]:
+    return [int(count) for count in text.split(",")]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sets", nargs="+", metavar="SET", help=f"{', '.join(SETS)}, or a model")
+    parser.add_argument("--threads", type=_counts, default=[1, 2], help="by default 1,2")
+    parser.add_argument("--against", help="by default, every peer that reads the models")
+    parser.add_argument("--seconds", type=float, default=1, help="for each engine and model")
+    parser.add_argument("--memory", help="fissile's budget")
+    parser.add_argument("--precision", default="f32", help="fissile's; the peers stay at f32")
+    parser.add_argument("--tune", action="store_true", help="let fissile measure its kernels")
+    parser.add_argument("--startup", action="store_true", help="time compiling and first answers")
+    given = parser.parse_args(arguments)
+
+    models = [find(name) for one in given.sets for name in SETS.get(one, "").split() or [one]]
+    formats = set(map(model_format, models))
+    readers = [name for name in PEERS if formats & set(ENGINES[name].formats)]
+    peers = parse_peers(",".join(readers) if given.against is None else given.against)
+    versions = ", ".join(f"{name} {version(ENGINES[name].package)}" for name in (OWN, *peers))
+    print(f"{processor_name()}; Python {platform.python_version()}, {versions}\n")
+    chosen = {"memory": given.memory, "precision": given.precision, "tune": given.tune}
+    for threads in given.threads:
+        keywords = {"threads": threads, **chosen}
+        options = ", ".join(f"{key}={value}" for key, value in keywords.items() if value)
+        print(f"{' '.join(given.sets)}: {options}\n")
+        print_markdown(
+            startup_table(models, peers, keywords)
+            if given.startup
+            else speed_table(models, peers, keywords, given.seconds)
+        )
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Error as error:
+        sys.exit(f"error: {error}")

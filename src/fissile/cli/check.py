@@ -1,0 +1,42 @@
+"""`fissile check`: the compiled model against plain NumPy."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from fissile.cli.locate import open_model
+from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
+from fissile.cli.terminal import say
+
+
+@takes()
+def check(
+    model: ModelArgument,
+    files: FilesArgument = None,
+    *,
+    seed: Annotated[
+        int, typer.Option(metavar="N", min=0, help="For the random inputs that no files replace.")
+    ] = 0,
+    settings: Settings,
+) -> None:
+    """Compare the compiled model with the reference, and name the first node that differs."""
+    from fissile.cli.difference import differences, say_differences
+    from fissile.cli.inputs import given_or_random
+    from fissile.cli.oracle import Oracle
+
+    source = open_model(model)
+    feeds = given_or_random(files, source, settings.shapes(source), seed)
+    answer = settings.compile(source, feeds.shapes).run(feeds.arrays)
+    oracle = Oracle(source, feeds.arrays)
+    found = differences(answer, oracle.outputs(), settings.precision)
+    say_differences(found)
+    if all(difference.is_same for difference in found.values()):
+        say("the compiled model gives the reference's answers")
+        return
+    if culprit := oracle.first_to_differ(settings):
+        node, difference = culprit
+        say(f"the first node that differs is {node.name!r} ({node.op.name}, {node.output.type})")
+        say(f"  by {difference}")
+    raise typer.Exit(1)

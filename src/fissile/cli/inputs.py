@@ -1,0 +1,170 @@
+"""The files of a command line, as a model's feeds."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+from PIL.Image import Image
+
+from fissile.cli.classes import count_classes
+from fissile.cli.pictures import (
+    NORMALIZATIONS,
+    Style,
+    channel_axis,
+    holds_pixels,
+    picture_tensor,
+    read_picture,
+)
+from fissile.cli.quantized import is_scaled, real_values, stored_values
+from fissile.cli.samples import random_feeds
+from fissile.cli.terminal import note
+from fissile.errors import InputError
+from fissile.feeds import take_inputs
+from fissile.formats.load import resolve_shapes
+from fissile.formats.source import Source, TensorInfo
+from fissile.ir.types import Array, Shape
+
+_IMAGENET_CLASSES = (1000, 1001)
+
+
+@dataclass(frozen=True)
+class Feeds:
+    arrays: dict[str, Array]
+    """In the model's order and types."""
+    style: Style | None = None
+    """That of the last image among them."""
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: array.shape for name, array in self.arrays.items()}
+
+
+def split_name(argument: str, names: Collection[str]) -> tuple[str | None, Path]:
+    """[NAME=]FILE. Either may have an "=" in it."""
+    for name in sorted(names, key=len, reverse=True):
+        if argument.startswith(f"{name}="):
+            return name, Path(argument.removeprefix(f"{name}="))
+    return None, Path(argument)
+
+
+def given_or_random(
+    files: Sequence[str] | None, source: Source, shapes: Mapping[str, Shape], seed: int = 0
+) -> Feeds:
+    return read_feeds(files, source, shapes) if files else Feeds(random_feeds(source, shapes, seed))
+
+
+def read_feeds(
+    files: Sequence[str],
+    source: Source,
+    shapes: Mapping[str, Shape],
+    asked: Style | None = None,
+    crop: bool | None = None,
+) -> Feeds:
+    """A file without a name goes to the first input that has none. `.npy` files are mapped."""
+    declared = _declared(source, shapes)
+    found: dict[str, Array | Image] = {}
+    unnamed: list[tuple[str, Array | Image]] = []
+    for argument in files:
+        name, path = split_name(argument, declared)
+        if name is None and "=" in argument and not path.exists():
+            known = ", ".join(map(repr, declared)) or "none"
+            raise InputError(f"{argument!r} names no file and no input\n  the inputs are {known}")
+        for key, content in _contents(path, name, declared):
+            if key is None:
+                unnamed.append((argument, content))
+            elif found.setdefault(key, content) is not content:
+                raise InputError(f"the input {key!r} is given twice")
+    free = [name for name in declared if name not in found]
+    if len(unnamed) > len(free):
+        extra = unnamed[len(free)][0]
+        raise InputError(f"no input is left for {extra!r}: the model takes {len(declared)}")
+    found |= {name: content for name, (_, content) in zip(free, unnamed, strict=False)}
+
+    style, arrays = None, {}
+    for name, content in found.items():
+        if isinstance(content, Image):
+            style = _style(name, declared[name], source, asked or Style(), crop)
+            arrays[name] = picture_tensor(content, name, declared[name], style)
+        else:
+            arrays[name] = _quantized(name, content, declared.get(name))
+    feeds = Feeds(dict(zip(declared, take_inputs(arrays, declared), strict=True)), style)
+    for name, shape in resolve_shapes(source, feeds.shapes).items():
+        if shapes.get(name, shape) != shape:
+            raise InputError(f"--shape gives {name!r} {shapes[name]}, but its file holds {shape}")
+    return feeds
+
+
+def _declared(source: Source, shapes: Mapping[str, Shape]) -> dict[str, TensorInfo]:
+    # The inputs that --shape leaves out may stay symbolic, so they get sizes only for this check.
+    rest = {
+        name: [1 if isinstance(size, str) else size for size in info.shape]
+        for name, info in source.inputs.items()
+    }
+    resolve_shapes(source, {**rest, **shapes})
+    return {
+        name: replace(info, shape=shapes[name], ranked=True) if name in shapes else info
+        for name, info in source.inputs.items()
+    }
+
+
+def _contents(
+    path: Path, name: str | None, inputs: Collection[str]
+) -> list[tuple[str | None, Array | Image]]:
+    """Known by its first bytes, with the input that each is for, where that is said."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"the input {str(path)!r} is not a regular file")
+        with path.open("rb") as file:
+            magic = file.read(6)
+        if magic == b"\x93NUMPY":
+            return [(name, np.load(path, mmap_mode="r"))]
+        if not magic.startswith(b"PK"):
+            return [(name, read_picture(path))]
+        with path.open("rb") as file, np.load(file) as archive:
+            arrays = dict(archive)
+    except FileNotFoundError:
+        raise InputError(f"the input file {str(path)!r} does not exist") from None
+    except (OSError, ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {str(path)!r}: {reason}") from None
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise InputError(f"{str(path)!r} is a zip archive, but not one of NumPy arrays")
+    if name in arrays:
+        return [(name, arrays[name])]
+    if len(arrays) == 1 and (name is not None or len(inputs) == 1):
+        return [(name, *arrays.values())]
+    if name is not None:
+        raise InputError(f"{str(path)!r} has no array {name!r}, but {', '.join(map(repr, arrays))}")
+    return list(arrays.items())
+
+
+def _quantized(name: str, array: Array, info: TensorInfo | None) -> Array:
+    """Floats for a quantised input are real values."""
+    if info is None or array.dtype.kind != "f" or not is_scaled(info):
+        return array
+    limits = np.iinfo(info.dtype)
+    low, high = real_values(np.array([limits.min, limits.max]), info)
+    outside = np.count_nonzero(~((low <= array) & (array <= high)))
+    note(f"{name}: quantised to {info.dtype}; {outside} values lie outside {low:g} to {high:g}")
+    return stored_values(array, info)
+
+
+def _style(name: str, info: TensorInfo, source: Source, asked: Style, crop: bool | None) -> Style:
+    """No file says how its model was trained, so this follows custom, and says what it chose."""
+    classes = [count_classes(output) for output in source.outputs.values()]
+    is_classifier = len(classes) == 1 and classes[0] is not None
+    style = replace(asked, crop=is_classifier if crop is None else crop)
+    if style.normalization is not None or holds_pixels(info, None) or not info.ranked:
+        return style
+    axis, usual = channel_axis(name, info.shape, style.channels_first), "unit"
+    if is_classifier and classes[0] in _IMAGENET_CLASSES and axis and info.shape[axis] == 3:
+        # PyTorch's habit, and TensorFlow's.
+        usual = "imagenet" if axis == -3 else "signed"
+    note(f"{name}: assuming --normalize {usual}")
+    return replace(style, normalization=NORMALIZATIONS[usual])

@@ -1,0 +1,1 @@
+"""Timing of fissile and its peers, for `fissile bench` and the benchmarks."""

@@ -1,0 +1,112 @@
+"""Each engine behind one small interface, and set up to be as fast as it can in float32.
+
+This module is imported by the process that is timed, so it loads no engine until asked.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+Keywords: TypeAlias = Mapping[str, Any]
+"""For `fissile.compile`. The peers heed only `threads`."""
+
+
+@dataclass(frozen=True)
+class Session:
+    call: Callable[[], Any]
+    """One whole run from Python. This is what is timed."""
+    named: Callable[[Any], Arrays]
+    """What `call` returned, by the outputs' names."""
+    arena_bytes: Callable[[], int | None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Engine:
+    package: str
+    module: str
+    """Importing it is no part of the time to load a model."""
+    formats: tuple[str, ...]
+    open: Callable[[str, Arrays, Keywords], Session]
+
+
+def stay_offline() -> None:
+    """Before a peer is imported. OpenVINO uses a stub if its telemetry cannot be imported."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+
+def _fissile(path: str, feeds: Arrays, keywords: Keywords) -> Session:
+    from fissile.api import compile
+
+    model = compile(path, {name: x.shape for name, x in feeds.items()}, **keywords)
+    return Session(lambda: model.run(feeds), dict, lambda: model.report.arena_bytes)
+
+
+def _onnxruntime(path: str, feeds: Arrays, keywords: Keywords) -> Session:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = keywords["threads"], 1
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return Session(
+        lambda: session.run(names, feeds), lambda found: dict(zip(names, found, strict=True))
+    )
+
+
+def _openvino(path: str, feeds: Arrays, keywords: Keywords) -> Session:
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    if model.is_dynamic():
+        model.reshape({name: list(x.shape) for name, x in feeds.items()})
+    config = {
+        "INFERENCE_NUM_THREADS": keywords["threads"],
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        # Otherwise it would use one thread of each core, and so fewer than the others.
+        "ENABLE_HYPER_THREADING": True,
+    }
+    request = core.compile_model(model, "CPU", config).create_infer_request()
+    return Session(
+        lambda: request.infer(feeds, share_inputs=True, share_outputs=True),
+        lambda found: {name: x for port, x in found.items() for name in port.get_names()},
+    )
+
+
+def _litert(path: str, feeds: Arrays, keywords: Keywords) -> Session:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(model_path=path, num_threads=keywords["threads"])
+    inputs = list(zip(interpreter.get_input_details(), feeds.values(), strict=True))
+    for details, x in inputs:
+        if tuple(details["shape"]) != x.shape:
+            interpreter.resize_tensor_input(details["index"], x.shape)
+    interpreter.allocate_tensors()
+    outputs = {details["name"]: details["index"] for details in interpreter.get_output_details()}
+
+    def call() -> Arrays:
+        for details, x in inputs:
+            interpreter.set_tensor(details["index"], x)
+        interpreter.invoke()
+        return {name: interpreter.get_tensor(index) for name, index in outputs.items()}
+
+    return Session(call, dict)
+
+
+OWN = "fissile"
+ENGINES = {
+    OWN: Engine("fissile", "fissile.api", ("ONNX", "TFLite"), _fissile),
+    "onnxruntime": Engine("onnxruntime", "onnxruntime", ("ONNX",), _onnxruntime),
+    "openvino": Engine("openvino", "openvino", ("ONNX", "TFLite"), _openvino),
+    "litert": Engine("ai-edge-litert", "ai_edge_litert.interpreter", ("TFLite",), _litert),
+}
+PEERS = tuple(name for name in ENGINES if name != OWN)

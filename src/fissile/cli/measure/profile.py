@@ -1,0 +1,92 @@
+"""Where a run's time goes, and how near each step comes to this processor's peak."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from fissile.cli.measure.engines import Arrays
+from fissile.ir.graph import Node
+from fissile.ir.types import FLOAT32, TensorType
+from fissile.model import Model
+from fissile.runtime.cache import Cache
+from fissile.runtime.loader import Loader
+from fissile.runtime.system import address
+from fissile.runtime.watch import Watch
+from fissile.targets.cpu.dsl import Code, Variable, multiply_add
+from fissile.targets.cpu.machine import Machine, host
+
+_ROUNDS = 1_000_000
+_MOST_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """The fields are the keys of each step in `fissile bench --profile --json`."""
+
+    nodes: tuple[str, ...]
+    group: int
+    kernel: str
+    result: str
+    seconds: float
+    macs: int
+    share_of_peak: float
+    """Winograd and integer kernels can pass 1, since MACs count the direct float algorithm."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    peak_macs_per_second: float
+    """Float32, on all the threads."""
+    steps: tuple[StepTime, ...]
+
+
+def profile(model: Model, feeds: Arrays, threads: int, seconds: float) -> Profile:
+    """Each step's median over the runs that fit in `seconds`."""
+    watch = Watch()
+    runs: list[dict[Node, float]] = []
+    model._run(feeds, None, watch)
+    deadline = time.perf_counter() + seconds
+    while not runs or (time.perf_counter() < deadline and len(runs) < _MOST_RUNS):
+        model._run(feeds, None, watch)
+        runs.append(watch.seconds)
+    peak, steps = multiply_add_peak(host()) * threads, []
+    for number, group in enumerate(model._current().executable.program.groups, 1):
+        for stage in group.stages:
+            if (offer := stage.pace.offer) is not None:
+                node, taken = stage.node, median(run.get(stage.node, 0) for run in runs)
+                result = str(TensorType(node.output.shape, node.output.dtype))
+                share = stage.macs / taken / peak if taken else 0
+                steps.append(
+                    StepTime(node.names, number, offer.name, result, taken, stage.macs, share)
+                )
+    return Profile(peak, tuple(steps))
+
+
+def multiply_add_peak(machine: Machine) -> float:
+    """Float32 multiply-adds a second on one core, measured."""
+    # Enough independent sums to hide the instruction's latency, and no more than registers hold.
+    chains, lanes = machine.registers * 3 // 4, machine.lanes
+    code = Code(machine)
+    data = code.pointer_parameter(FLOAT32)
+    factor = data.load(lanes)
+    slots = [data + (i + 1) * lanes for i in range(chains)]
+    sums = [Variable(slot.load(lanes)) for slot in slots]
+    for _ in code.loop(_ROUNDS):
+        for total in sums:
+            total.value = multiply_add(total.value, factor, factor)
+    for slot, total in zip(slots, sums, strict=True):
+        slot.store(total.value)
+
+    loader = Loader(machine, Cache(None))
+    spin = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(loader.load("peak", lambda: code))
+    memory, times = np.zeros((chains + 1) * lanes, FLOAT32), []
+    for _ in range(20):
+        began = time.perf_counter()
+        spin(address(memory))
+        times.append(time.perf_counter() - began)
+    return chains * lanes * _ROUNDS / min(times)

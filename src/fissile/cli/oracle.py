@@ -1,0 +1,75 @@
+"""What a model's every node should give, and where a compiled one first departs from that."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from fissile.cli.difference import Difference, difference
+from fissile.cli.settings import Settings
+from fissile.errors import BudgetError
+from fissile.formats.source import GraphSource, Source
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.interpret import interpret
+from fissile.ir.types import Array
+from fissile.passes.quantized import fold_quantization
+
+
+class Oracle:
+    def __init__(self, source: Source, feeds: Mapping[str, Array]) -> None:
+        self._source, self._feeds = source, feeds
+        shapes = {name: array.shape for name, array in feeds.items()}
+        traced = source.trace(shapes, lambda guard: interpret(guard, self._with_states(guard)))
+        # QDQ patterns stand for integer ops. In floats they would round the other way now and then.
+        self._graph = fold_quantization(traced)
+
+    def _with_states(self, graph: Graph) -> dict[str, Array]:
+        states = {
+            x.name: np.full(x.shape, q.zero_point[0] if (q := x.type.quantization) else 0, x.dtype)
+            for x in graph.inputs
+            if x.name not in self._feeds
+        }
+        return {**self._feeds, **states}
+
+    def outputs(self) -> dict[str, Array]:
+        results = interpret(self._graph, self._with_states(self._graph))
+        return {name: results[name] for name in self._source.outputs}
+
+    def first_to_differ(self, settings: Settings) -> tuple[Node, Difference] | None:
+        """Bisects, by compiling with the tensors that are alive after a node as extra outputs.
+
+        Showing every tensor at once would undo the fusing and streaming that may be at fault.
+        """
+        graph = self._graph
+        expected: dict[Value, Array] = {}
+        interpret(graph, self._with_states(graph), lambda n, y: expected.update({n.output: y}))
+
+        @cache
+        def faults(position: int) -> list[tuple[Node, Difference]]:
+            later = {x for node in graph.nodes[position + 1 :] for x in node.inputs}
+            alive = {
+                f"fissile check {i}": node
+                for i, node in enumerate(graph.nodes[: position + 1])
+                if node.output in later or graph.is_output(node.output)
+            }
+            shown = {**graph.outputs, **{name: node.output for name, node in alive.items()}}
+            answer = self._run(replace(graph, outputs=shown), settings)
+            found = (
+                (node, difference(answer[name], expected[node.output], settings.precision))
+                for name, node in alive.items()
+            )
+            return [(node, gap) for node, gap in found if not gap.is_same]
+
+        first = bisect_left(range(len(graph.nodes)), True, key=lambda i: bool(faults(i)))
+        return faults(first)[0] if first < len(graph.nodes) else None
+
+    def _run(self, graph: Graph, settings: Settings) -> dict[str, Array]:
+        try:
+            model = settings.compile(GraphSource(graph), {})
+        except BudgetError:
+            model = replace(settings, memory="min").compile(GraphSource(graph), {})
+        return model.run(self._feeds)

@@ -1,0 +1,105 @@
+"""A run's results, as files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import shutil
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fissile.cli.inputs import split_name
+from fissile.cli.pictures import Style, channel_axis, image_format, write_picture
+from fissile.errors import InputError
+from fissile.formats.atomic import replacing
+from fissile.formats.source import TensorInfo
+from fissile.ir.types import Array, TensorType
+
+MAPPED_BYTES = 2**20
+"""A `.npy` file that is larger than this is the output's own memory."""
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    draft: Path
+    names: tuple[str, ...]
+
+    @property
+    def suffix(self) -> str:
+        return self.path.suffix.lower()
+
+    @property
+    def is_image(self) -> bool:
+        return self.suffix not in (".npy", ".npz")
+
+
+class OutputFiles:
+    """The files take their places when `stack` closes without an error."""
+
+    def __init__(
+        self, arguments: Sequence[str], declared: Mapping[str, TensorInfo], stack: ExitStack
+    ) -> None:
+        self._declared = declared
+        self._files: list[_File] = []
+        self._mapped: dict[_File, np.memmap] = {}
+        for argument in arguments:
+            name, path = split_name(argument, declared)
+            names = tuple(declared) if name is None else (name,)
+            if path.suffix.lower() not in (".npy", ".npz") and image_format(path) is None:
+                raise InputError(
+                    f"cannot tell a format from {str(path)!r}\n  end it with .npy, .npz or .png"
+                )
+            if path.suffix.lower() != ".npz" and len(names) != 1:
+                raise InputError(
+                    f"{str(path)!r} holds one tensor, but the model gives "
+                    f"{', '.join(map(repr, names))}\n  use a .npz file, or -o NAME={path}"
+                )
+            if any(path.resolve() == file.path.resolve() for file in self._files):
+                raise InputError(f"{str(path)!r} is named twice")
+            self._files.append(_File(path, stack.enter_context(replacing(path)), names))
+
+    @property
+    def has_images(self) -> bool:
+        return any(file.is_image for file in self._files)
+
+    def prepare(self, types: Mapping[str, TensorType], style: Style) -> dict[str, Array]:
+        """The arrays that the run should write into. What cannot be saved is refused now."""
+        out: dict[str, Array] = {}
+        for file in self._files:
+            name = file.names[0]
+            type = types[name]
+            if file.is_image:
+                channel_axis(name, type.shape, style.channels_first)
+            elif file.suffix == ".npy" and type.nbytes > MAPPED_BYTES and name not in out:
+                # A mapped page that the disk has no room for would end the process with a signal.
+                mapped = type.nbytes + sum(array.nbytes for array in out.values())
+                if shutil.disk_usage(file.draft).free < mapped:
+                    raise InputError(f"the disk has no room for {str(file.path)!r} ({type})")
+                array = np.lib.format.open_memmap(file.draft, "w+", type.dtype, type.shape)
+                out[name] = self._mapped[file] = array
+        return out
+
+    def save(self, results: Mapping[str, Array], style: Style) -> None:
+        for file in self._files:
+            name = file.names[0]
+            if file in self._mapped:
+                self._mapped.pop(file).flush()
+            elif file.suffix == ".npz":
+                _write_npz(file.draft, {name: results[name] for name in file.names})
+            elif file.suffix == ".npy":
+                with file.draft.open("wb") as stream:
+                    np.save(stream, results[name])
+            else:
+                write_picture(file.draft, name, results[name], self._declared[name], style)
+
+
+def _write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    """`numpy.savez` would take an output called "file" for its own argument."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)

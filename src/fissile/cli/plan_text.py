@@ -1,0 +1,114 @@
+"""A plan as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fissile.cli.terminal import say, say_table
+from fissile.ir.types import TensorType, channels_last, same_layout
+from fissile.plan.program import Group, Program, Stage
+from fissile.plan.report import Report
+from fissile.sizes import format_size
+from fissile.targets.offer import COLUMNS, ROWS
+
+
+def say_plan(program: Program, report: Report) -> None:
+    tensors = [("input", *item) for item in program.inputs.items()]
+    tensors += [("output", *item) for item in program.outputs.items()]
+    say_table(("tensor", "name", "type"), tensors)
+    say()
+    _say_steps(program)
+    if report.cuts:
+        say()
+        header = ("cut", "sizes", "overlap before", "overlap after", "devices", "added MACs")
+        cuts = [
+            (
+                cut.axis,
+                *map(_listed, (cut.sizes, cut.overlap_before, cut.overlap_after, cut.devices)),
+                f"{cut.added_macs:,}",
+                node_names(cut.nodes),
+            )
+            for cut in report.cuts
+        ]
+        say_table((*header, "nodes"), cuts, ("added MACs",))
+    if report.transposes:
+        say()
+        copies = [(copy.tensor, format_size(copy.bytes), copy.reason) for copy in report.transposes]
+        say_table(("transposed", "size", "reason"), copies, ("size",))
+    say()
+    _say_totals(program, report)
+
+
+def _say_steps(program: Program) -> None:
+    rows = []
+    for number, group in enumerate(program.groups, 1):
+        stages = [stage for stage in group.stages if stage.pace.offer]
+        for stage, mark in zip(stages, brackets(len(stages)), strict=True):
+            assert stage.pace.offer is not None
+            output, is_first = stage.node.output, stage is stages[0]
+            rows.append(
+                (
+                    f"{number if is_first else ''} {mark}",
+                    group.target,
+                    stage.pace.offer.name,
+                    TensorType(output.shape, output.dtype),
+                    _layout(output.type),
+                    stage.pace.band if stage.pace.band < stage.extents[ROWS] else "",
+                    _ring(stage),
+                    _tasks(group) if is_first else "",
+                    format_size(group.live_bytes) if is_first else "",
+                    node_names(stage.node.names),
+                    stage.reason,
+                )
+            )
+    header = ("group", "target", "kernel", "result", "layout", "band", "ring", "tasks", "live")
+    say_table((*header, "nodes", "reason"), rows, ("group", "band", "live"))
+
+
+def brackets(count: int) -> Iterator[str]:
+    """A mark for each step of a group, which joins those that stream together."""
+    return iter(["/", *"|" * (count - 2), "\\"] if count > 1 else [" "] * count)
+
+
+def node_names(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) < 3 else f"{names[0]} .. {names[-1]} ({len(names)})"
+
+
+def _layout(type: TensorType) -> str:
+    if same_layout(type.shape, type.order, tuple(range(type.rank))):
+        return "row-major"
+    if same_layout(type.shape, type.order, channels_last(type.rank)):
+        return "channels-last"
+    return f"axes {_listed(type.order)}"
+
+
+def _ring(stage: Stage) -> str:
+    rolling = stage.output.rolling if stage.output else None
+    return "" if rolling is None else f"{rolling.rows}/{stage.extents[ROWS]} rows"
+
+
+def _tasks(group: Group) -> str:
+    strips = group.counts[COLUMNS]
+    return f"{group.tasks} ({strips} strips)" if strips > 1 else str(group.tasks)
+
+
+def _say_totals(program: Program, report: Report) -> None:
+    peak = max(program.groups, key=lambda group: group.live_bytes, default=None)
+    where = ""
+    if peak is not None and peak.live_bytes:
+        where = f", fullest in group {program.groups.index(peak) + 1}"
+    added = ""
+    if report.macs != report.macs_uncut and report.macs_uncut:
+        added = f" ({report.macs / report.macs_uncut:.3f} times the uncut model's)"
+    targets = [step.target for step in report.steps]
+    placed = ", ".join(f"{targets.count(name)} on {name}" for name in dict.fromkeys(targets))
+    say(f"steps       {placed or 0}, in {len(program.groups)} groups")
+    say(f"cuts        {len(report.cuts)}")
+    say(f"transposes  {len(report.transposes)}")
+    say(f"MACs        {report.macs:,}{added}")
+    say(f"weights     {format_size(report.weight_bytes)}")
+    say(f"arena       {format_size(report.arena_bytes)}{where}")
+
+
+def _listed(items: Sequence[object]) -> str:
+    return ",".join(map(str, items))

@@ -1,0 +1,151 @@
+"""`fissile run`: a model's answer for some files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from math import isfinite
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from fissile.cli.locate import locate, open_model
+from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
+from fissile.cli.terminal import progress_bar, say, say_table
+from fissile.errors import InputError
+
+if TYPE_CHECKING:
+    from fissile.cli.pictures import Normalization
+    from fissile.formats.source import TensorInfo
+    from fissile.ir.types import Array
+
+
+def _image_option(help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Images")
+
+
+@takes()
+def run(
+    model: ModelArgument,
+    files: FilesArgument = None,
+    *,
+    output: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="[NAME=]FILE",
+            help="A .npz file for every output, or a .npy file or an image for one.",
+        ),
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(metavar="K", min=1, help="Show a classifier's K best classes.")
+    ] = None,
+    labels: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Class names: one to a line, or JSON with id2label."),
+    ] = None,
+    fit: Annotated[
+        Literal["crop", "stretch"] | None,
+        _image_option("How an image gets the model's size. Classifiers crop by default."),
+    ] = None,
+    normalize: Annotated[
+        Literal["imagenet", "unit", "signed", "raw"] | None,
+        _image_option("ImageNet's mean and deviation, 0 to 1, -1 to 1, or 0 to 255."),
+    ] = None,
+    mean: Annotated[
+        str | None, _image_option("Taken from pixels that run from 0 to 1.", metavar="R,G,B")
+    ] = None,
+    std: Annotated[str | None, _image_option("Then divides them.", metavar="R,G,B")] = None,
+    bgr: Annotated[bool, _image_option("The model has blue first.", "--bgr")] = False,
+    layout: Annotated[
+        Literal["nchw", "nhwc"] | None,
+        _image_option("Where the channels are, if the shape does not tell."),
+    ] = None,
+    settings: Settings,
+) -> None:
+    """Run a model on arrays or images."""
+    from fissile.cli.classes import fit_labels, read_labels, say_top
+    from fissile.cli.inputs import read_feeds
+    from fissile.cli.outputs import OutputFiles
+    from fissile.cli.pictures import Style
+    from fissile.runtime.watch import Watch
+
+    channels_first = None if layout is None else layout == "nchw"
+    asked = Style(_normalization(normalize, mean, std), channels_first=channels_first, bgr=bgr)
+    names = None if labels is None else read_labels(locate(labels))
+    source = open_model(model)
+    crop = None if fit is None else fit == "crop"
+    feeds = read_feeds(files or (), source, settings.shapes(source), asked, crop)
+    style = feeds.style or asked
+    with ExitStack() as stack:
+        saved = OutputFiles(output or (), source.outputs, stack)
+        if feeds.style is None and (asked != Style() or fit) and not saved.has_images:
+            raise InputError("the options for images were given, but no file is an image")
+        compiled = settings.compile(source, feeds.shapes)
+        types = compiled._plan_for(feeds.arrays).executable.program.outputs
+        infos = {
+            name: replace(info, shape=types[name].shape) for name, info in source.outputs.items()
+        }
+        ranked = _rankings(infos, bool(top or labels), bool(feeds.style))
+        fitted = {name: names and fit_labels(names, count) for name, count in ranked.items()}
+        out = saved.prepare(types, style)
+        with progress_bar("running") as advance:
+            results = compiled._run(feeds.arrays, out, Watch(advance) if advance else None)
+        saved.save(results, style)
+    _say_summary(results, with_values=not output and not ranked)
+    for name in ranked:
+        say(f"\n{name}" if len(ranked) > 1 else "")
+        say_top(results[name], infos[name], top or 5, fitted[name])
+    for argument in output or ():
+        say(f"wrote {argument}")
+
+
+def _normalization(name: str | None, mean: str | None, std: str | None) -> Normalization | None:
+    from fissile.cli.pictures import NORMALIZATIONS, Normalization
+
+    if mean is None and std is None:
+        return None if name is None else NORMALIZATIONS[name]
+    if name is not None:
+        raise InputError("give either --normalize, or --mean and --std")
+    means, deviations = _numbers("--mean", mean or "0"), _numbers("--std", std or "1")
+    if not all(deviations):
+        raise InputError("--std may not be 0")
+    return Normalization("of --mean and --std", means, deviations)
+
+
+def _numbers(option: str, text: str) -> tuple[float, ...]:
+    try:
+        if all(map(isfinite, numbers := tuple(map(float, text.split(","))))):
+            return numbers
+    except ValueError:
+        pass
+    raise InputError(f"{option} is {text!r}; give one number, or one for each channel")
+
+
+def _rankings(outputs: Mapping[str, TensorInfo], asked: bool, has_image: bool) -> dict[str, int]:
+    """The outputs to show as classes, and how many each has."""
+    from fissile.cli.classes import count_classes
+
+    found = {name: count for name, info in outputs.items() if (count := count_classes(info))}
+    if asked and not found:
+        raise InputError("--top and --labels need a classifier, and no output is a row of scores")
+    return found if asked or (has_image and len(outputs) == 1) else {}
+
+
+def _say_summary(results: Mapping[str, Array], with_values: bool) -> None:
+    import numpy as np
+
+    from fissile.ir.types import TensorType
+
+    rows = []
+    for name, array in results.items():
+        values = ["", "", "", ""]
+        if with_values and array.size:
+            with np.errstate(all="ignore"):
+                figures = array.min(), array.mean(dtype=float), array.max()
+            first = " ".join(f"{x:.5g}" for x in array.flat[:6].tolist())
+            values = [*(f"{float(x):.5g}" for x in figures), first + " ..." * (array.size > 6)]
+        rows.append((name, TensorType(array.shape, array.dtype), *values))
+    say_table(("output", "type", "min", "mean", "max", "values"), rows, ("min", "mean", "max"))

@@ -1,0 +1,37 @@
+import json
+from dataclasses import asdict
+
+import numpy as np
+
+import fissile
+
+
+def test_json_is_the_report(cli, network):
+    found = json.loads(cli("inspect", network, "--json", "--split", "h:3,1", "--threads", 1).out)
+    report = fissile.compile(network, split="h:3,1", threads=1).report
+    assert found == json.loads(json.dumps(asdict(report)))
+    assert found["cuts"][0]["sizes"] == [12, 4]
+
+
+def test_the_text_has_every_step_with_its_reason(cli, network):
+    report = fissile.compile(network, split="h:3,1", hints={"join*": "reference"}).report
+    text = cli("inspect", network, "--split", "h:3,1", "--hint", "join*=reference").out
+    assert {step.target for step in report.steps} == {"cpu", "reference"}
+    for step in report.steps:
+        parts = (step.target, step.kernel, step.nodes[0], step.reason)
+        assert any(all(part in line for part in parts) for line in text.splitlines())
+    assert "12,4" in text
+
+
+def test_a_streamed_plan_shows_its_rings(cli):
+    b = fissile.Builder()
+    x = b.input("x", (1, 1, 256, 32))
+    for shape in ((16, 1, 3, 3), (1, 16, 3, 3)):
+        x = b.relu(b.conv(x, np.ones(shape), padding=1))
+    fissile.write(b.build(x), "tall.onnx")
+    assert "/256 rows" in cli("inspect", "tall.onnx", "--memory", "64 KiB", "--threads", 1).out
+
+
+def test_the_graph_as_text_and_for_graphviz(cli, network):
+    assert cli("inspect", network, "--graph").out.startswith("input %image: float32[1x3x16x12]")
+    assert cli("inspect", network, "--dot").out.startswith("digraph {")
