@@ -104,6 +104,9 @@ class Pointer:
         suffix, one = mangled(value.dtype, lanes), code.constant(1, INT32)
         if lanes == 1 or (_equal(stride, 1) and _equal(count, lanes)):
             code.statement(f"store {value}, {self}, align 1")
+        elif _equal(count, 1):
+            # LLVM 22 makes a masked store of one truncated lane as wide as the lane was before.
+            self.store(value.lane(0))
         elif _equal(stride, 1) and isinstance(count, int) and not code.machine.has_masks:
             self.store(value.shuffle(range(count)))
         elif _equal(stride, 1):
