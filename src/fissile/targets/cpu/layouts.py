@@ -31,7 +31,7 @@ def demands(node: Node) -> Demand | None:
         return None
     order = channels_last(node.output.rank)
     channels = Want(order, innermost=(1,))
-    dense = isinstance(op, Conv) and op.groups == 1
+    dense = isinstance(op, Conv) and op.groups == 1 and node.inputs[0].dtype.kind == "f"
     source = ANY if dense and node.inputs[0].shape[1] <= FEW_CHANNELS else channels
     weights = [ANY] * (arity - 1)
     few_outputs = isinstance(op, Conv | Resize) and node.output.shape[1] <= FEW_CHANNELS

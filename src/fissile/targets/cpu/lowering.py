@@ -11,7 +11,7 @@ import numpy as np
 
 from fissile.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType
 from fissile.ops.expression import Expr, Fn
-from fissile.targets.cpu import maths
+from fissile.targets.cpu import maths, quantized
 from fissile.targets.cpu.dsl import Code, Val, Variable, maximum, minimum, select
 from fissile.targets.cpu.machine import Machine
 
@@ -140,6 +140,7 @@ _INTEGERS: Rules = {
     Fn.CEIL: _same,
     Fn.SHIFT_LEFT: _shift_left,
     Fn.SHIFT_RIGHT: _shift_right,
+    Fn.RESCALE: quantized.rescale,
 }
 _DOUBLES: Rules = _NUMBERS | {
     Fn.ABS: maths.absolute,
@@ -175,6 +176,8 @@ _CYCLES = {
     **dict.fromkeys((Fn.EXP, Fn.SIGMOID, Fn.ERF), 7.0),
     **dict.fromkeys((Fn.DIV, Fn.SQRT, Fn.TANH, Fn.LOG), 11.0),
     Fn.REMAINDER: 300.0,
+    Fn.RESCALE: 5.0,
+    Fn.LOOKUP: 5.0,
     Fn.LITERAL: 0.0,
 }
 
@@ -196,7 +199,7 @@ def _supports(node: Expr, machine: Machine) -> bool:
             return False
     if FLOAT64 in types and node.fn is Fn.SQRT:
         return machine.pointer_bits == 64
-    return node.fn in (Fn.ARGUMENT, Fn.LITERAL, Fn.CAST) or node.fn in _rules(node)
+    return node.fn in (Fn.ARGUMENT, Fn.LITERAL, Fn.CAST, Fn.LOOKUP) or node.fn in _rules(node)
 
 
 def can_lower(body: Expr, machine: Machine) -> bool:
@@ -245,6 +248,10 @@ def _apply(node: Expr, operands: list[Val]) -> Val:
     """Follows the rule, unless a literal operand allows fewer instructions."""
     if node.fn is Fn.CAST:
         return cast(operands[0], node.dtype)
+    if node.fn is Fn.RESCALE:
+        return quantized.lower_rescale(node, *operands)
+    if node.fn is Fn.LOOKUP:
+        return quantized.lookup(operands[0], node.value, node.dtype)
     if (exponent := _whole_exponent(node)) is not None:
         return _multiplied(operands[0], exponent)
     if node.fn in (Fn.MIN, Fn.MAX):

@@ -43,7 +43,7 @@ def resize(context: Context[Resize]) -> Iterator[Offer]:
         Resample(taps, blends, close, context.epilogue),
         move_cycles(context, per_tap * prod(n for n in taps if n)),
         granule=tuple(int(axis not in whole) for axis in range(x.rank)),
-        weights=tuple(_table(axis) for axis in axes if axis is not None),
+        weights=tuple(tap_table(axis) for axis in axes if axis is not None),
         in_place=context.epilogue_operands,
     )
 
@@ -57,7 +57,7 @@ def _is_close(sampling: Sampling, lanes: int) -> bool:
     return bool(sampling.target >= sampling.source and in_order and reach.max() < lanes)
 
 
-def _table(sampling: Sampling) -> Weights:
+def tap_table(sampling: Sampling) -> Weights:
     """[tap, output] of int32 indices, and then the same of float32 weights if they blend."""
     indices, weights = sampling.taps
     blends = sampling.interpolation.blends

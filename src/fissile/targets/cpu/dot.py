@@ -1,0 +1,174 @@
+"""Sums of products of narrow integers, in the best instructions that a machine has.
+
+A lane of sums takes `Dot.group` neighbouring products in one step, so weights are packed in groups.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+from fissile.ir.types import INT8, INT16, INT32, UINT8, Array, DType
+from fissile.ops.matmul import accumulator
+from fissile.targets.cpu.dsl import Int, Pointer, Val
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.quantized import packs
+from fissile.targets.cpu.tile import Sums
+
+_UINT16 = np.dtype(np.uint16)
+_MADD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+Ready = tuple[Val, ...]
+"""An operand in the form that `Dot.add` takes."""
+
+
+class Instruction(Enum):
+    VNNI = "vnni"
+    SDOT = "sdot"
+    MADD = "madd"
+    """`pmaddwd` on the even bytes and on the odd ones, which cannot saturate."""
+    PLAIN = "plain"
+
+
+@dataclass(frozen=True)
+class Dot:
+    instruction: Instruction
+    lanes: int
+    elements: DType
+    """The type that activations are multiplied as. The other signedness has its top bit flipped."""
+    weights: DType
+    sums: DType
+
+    @staticmethod
+    def choose(machine: Machine, x: DType, w: DType) -> Dot:
+        sums, stored = accumulator(x, w), np.dtype(f"i{w.itemsize}")
+        if x.itemsize == w.itemsize == 1:
+            if machine.trusts("dotprod") and machine.is_arm64:
+                return Dot(Instruction.SDOT, 4, INT8, INT8, INT32)
+            if packs(machine):
+                narrow = machine.trusts("avxvnni") and machine.lanes < 16
+                has_dot = narrow or machine.trusts("avx512vnni")
+                kind = Instruction.VNNI if has_dot else Instruction.MADD
+                return Dot(kind, machine.lanes, UINT8, INT8, INT32)
+        return Dot(Instruction.PLAIN, machine.lanes_of(sums), x, stored, sums)
+
+    @property
+    def group(self) -> int:
+        return 1 if self.instruction is Instruction.PLAIN else 4
+
+    @property
+    def effort(self) -> float:
+        """What a step costs, in float multiply-adds."""
+        return {Instruction.MADD: 3.6, Instruction.PLAIN: 3}.get(self.instruction, 1)
+
+    def registers(self, machine: Machine) -> int:
+        """How many are left for a tile, given what operands take beyond one each."""
+        spare = {Instruction.MADD: machine.registers // 4}.get(self.instruction, 1)
+        return max(machine.registers - spare, 4)
+
+    def zero(self, x: DType, zero: int) -> int:
+        """An activation's zero point, as one of `elements`."""
+        return zero + np.iinfo(self.elements).min - np.iinfo(x).min
+
+    def flipped(self, x: Val) -> Val:
+        return x if x.dtype == self.elements else (x.to(INT8) ^ -128).to(self.elements)
+
+    def ready(self, x: Val) -> Ready:
+        """From `group` weights for each lane, or as many flipped activations."""
+        if self.instruction is Instruction.PLAIN:
+            return (x.to(INT32),)
+        if self.instruction is Instruction.MADD:
+            pairs = x.bits_as(INT16 if x.dtype == INT8 else _UINT16)
+            return (pairs << 8) >> 8, pairs >> 8
+        return (x,)
+
+    def broadcast(self, group: Val) -> Ready:
+        """One group of activations, for every lane."""
+        if self.group == 1:
+            return self.ready(group.splat(self.lanes))
+        words = group.bits_as(INT32).splat(self.lanes)
+        return self.ready(self.flipped(words.bits_as(group.dtype)))
+
+    def add(self, total: Val, x: Ready, w: Ready) -> Val:
+        code, lanes = total.code, total.lanes
+        match self.instruction:
+            case Instruction.VNNI:
+                name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+                return code.call(name, INT32, lanes, total, *(v.bits_as(INT32) for v in (*x, *w)))
+            case Instruction.SDOT:
+                return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", INT32, 4, total, *x, *w)
+            case Instruction.MADD:
+                for pair in zip(x, w, strict=True):
+                    total = total + code.call(f"llvm.x86.{_MADD[lanes]}", INT32, lanes, *pair)
+                return total
+        return total + (x[0] * w[0]).to(self.sums)
+
+    def stored(self, weights: Array, zero: int) -> tuple[int, int]:
+        """What to take off weights so that they fit their signed type, and what `zero` then lacks."""
+        limits = np.iinfo(self.weights)
+        offset = int(np.iinfo(weights.dtype).min - limits.min)
+        if (
+            zero != offset
+            and limits.min + zero <= weights.min() <= weights.max() <= limits.max + zero
+        ):
+            offset = zero
+        return offset, offset - zero
+
+
+def is_narrow(*dtypes: DType) -> bool:
+    return all(dtype.kind in "iu" and dtype.itemsize <= 2 for dtype in dtypes)
+
+
+def holds(dtype: DType, zero: int) -> bool:
+    return bool(np.iinfo(dtype).min <= zero <= np.iinfo(dtype).max)
+
+
+class Group(NamedTuple):
+    """Activations that one step multiplies, and the (pixel, row of weights) pairs that use them."""
+
+    start: Pointer
+    filled: int
+    stride: Int
+    uses: Sequence[tuple[int, int]]
+
+
+class DotSums(Sums):
+    """A tile whose steps take a group of integers for each pixel."""
+
+    def __init__(self, dot: Dot, first: Sequence[Val], pixels: int) -> None:
+        super().__init__(first, pixels)
+        self._dot = dot
+
+    def group_step(self, groups: Sequence[Group], rows: Sequence[Pointer]) -> None:
+        """As `window_step`."""
+        dot, vectors, size = self._dot, len(self._sums[0]), self._dot.lanes * self._dot.group
+        copies = 2 if dot.instruction is Instruction.MADD else 1
+        wanted = (len(self._sums) + copies * len(rows)) * vectors
+        together = wanted < rows[0].code.machine.registers - copies
+        for held in [range(len(rows))] if together else [[row] for row in range(len(rows))]:
+            weights = {
+                row: [dot.ready((rows[row] + j * size).load(size)) for j in range(vectors)]
+                for row in held
+            }
+            for group in groups:
+                uses = [(pixel, row) for pixel, row in group.uses if row in weights]
+                element = dot.broadcast(self._load(group)) if uses else ()
+                for pixel, row in uses:
+                    for total, weight in zip(self._sums[pixel], weights[row], strict=True):
+                        total.value = dot.add(total.value, element, weight)
+
+    def _load(self, group: Group) -> Val:
+        start, size = group.start, self._dot.group
+        if size == 1:
+            return start.reload()
+        if group.filled == size and isinstance(group.stride, int) and group.stride == 1:
+            word = start.code.value(INT32, 1, f"load volatile i32, {start}, align 1")
+            return word.bits_as(start.dtype)
+        word = start.code.constant(0, INT32)
+        for i in range(group.filled):
+            word = word | start.to(UINT8)[i * group.stride].to(INT32) << 8 * i
+        return word.bits_as(start.dtype)

@@ -1,0 +1,267 @@
+"""Integer depthwise convolution. Vectors run along the channels.
+
+Four rows of a column are interleaved, so that one dot product takes a whole column of the window,
+and that serves every window of a run that holds the column. Padding reads a line of zero points.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fissile.ir.types import INT16, INT64, UINT8, Array
+from fissile.ops.conv import Convolution
+from fissile.targets.cpu.dot import Dot, Instruction
+from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, select
+from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.kernels.integer_conv import can_pack, is_depthwise
+from fissile.targets.cpu.quantized import joined, weave
+from fissile.targets.cpu.requantize import BATCH, Finish, Piece, finishing
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import blocks, padded, runs
+from fissile.targets.cpu.window import Slide, as_image, image_axes, slides
+from fissile.targets.offer import Offer
+from fissile.targets.registry import kernel
+
+
+@kernel(CPU, Convolution, priority=2)
+def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
+    (x, w), op, machine = context.types, context.op, context.machine
+    if x.rank > 4 or not can_pack(context, op.input_zero) or not is_depthwise(context):
+        return
+    rows, columns = slides(op, w.shape[2:])
+    dot, ending = Dot.choose(machine, x.dtype, w.dtype), finishing(context, 1)
+    weights = context.node.inputs[1].array.reshape(-1, rows.size, columns.size)
+    centred = weights.astype(INT64) - op.weight_zero
+    terms = _terms(centred, dot)
+    held = machine.registers * 3 // (8 if dot.instruction is Instruction.MADD else 4)
+    code = Depthwise(rows, columns, len(weights), dot, ending.finish, len(terms), max(held, BATCH))
+
+    def table() -> Array:
+        starts = ending.bias - dot.zero(x.dtype, op.input_zero) * centred.sum(axis=(1, 2))
+        fields = code.arranged(np.vstack([ending.numbers, starts]).astype(dot.sums).T)
+        zeros = np.full(BATCH * dot.lanes, op.input_zero, x.dtype)
+        return np.concatenate([fields.swapaxes(1, 2).ravel().view(UINT8), zeros.view(UINT8)])
+
+    def taps() -> Array:
+        grown = np.pad(
+            np.stack(terms, axis=-1), ((0, 0), (0, -rows.size % dot.group), (0, 0), (0, 0))
+        )
+        grouped = grown.reshape(len(grown), -1, dot.group, columns.size, len(terms))
+        return code.arranged(grouped).transpose(0, 2, 4, 5, 1, 3)
+
+    form = ("depthwise", dot, op.weight_zero, code.wide)
+    nbytes = code.table_bytes + BATCH * dot.lanes * x.dtype.itemsize
+    products = code.steps * dot.effort / 2
+    shuffles = code.row_groups * min(1.25 * columns.stride * columns.dilation, columns.size)
+    vectors = context.result.size // code.channels * code.padded // dot.lanes
+    yield Offer(
+        f"depthwise {dot.instruction.value}",
+        code,
+        cycles=20 + vectors * (products + 1.3 * shuffles + code.finish.cycles + 0.5),
+        granule=(1, code.block, *[1] * (x.rank - 2)),
+        axes=image_axes(x.rank),
+        weights=(
+            context.pack(1, (form, op.input_zero, x.dtype, ending.key), nbytes, lambda _: table()),
+            context.pack(
+                1,
+                form,
+                code.padded * code.steps * dot.group * dot.weights.itemsize,
+                lambda _: taps(),
+            ),
+        ),
+        packed=ending.absorbed | {1},
+        in_place=context.epilogue_operands - ending.absorbed,
+    )
+
+
+def _terms(weights: Array, dot: Dot) -> list[Array]:
+    """Arrays of the stored type that add up to `weights`: two, if a zero point gives a ninth bit."""
+    limits, terms = np.iinfo(dot.weights), []
+    while weights.any() or not terms:
+        terms.append(np.clip(weights, limits.min, limits.max).astype(dot.weights))
+        weights = weights - terms[-1]
+    return terms
+
+
+class _Row(NamedTuple):
+    start: Pointer
+    outside: Bool
+    pixel_stride: Int
+
+
+@dataclass(frozen=True)
+class Depthwise(Kernel):
+    """Taps lie as (vector of channels, group of rows, column, term, lane, row in group)."""
+
+    rows: Slide
+    columns: Slide
+    channels: int
+    dot: Dot
+    finish: Finish
+    terms: int
+    held: int
+    """How many vectors of sums a run may have."""
+
+    @property
+    def block(self) -> int:
+        return self.dot.lanes * self.dot.group
+
+    @property
+    def wide(self) -> int:
+        """How many channels go in woven blocks, which take fewer shuffles. The rest go by vectors."""
+        if self.dot.instruction not in (Instruction.VNNI, Instruction.MADD):
+            return 0
+        rest = self.channels % self.block
+        return self.channels - rest + (self.block if rest > 3 * self.dot.lanes else 0)
+
+    @property
+    def padded(self) -> int:
+        return padded(self.channels, self.dot.lanes)
+
+    @property
+    def row_groups(self) -> int:
+        return -(-self.rows.size // self.dot.group)
+
+    @property
+    def steps(self) -> int:
+        return self.row_groups * self.columns.size * self.terms
+
+    @property
+    def table_bytes(self) -> int:
+        return self.padded * (self.finish.fields + 1) * self.dot.sums.itemsize
+
+    def arranged(self, array: Array) -> Array:
+        """[channel, ...] as [vector, lane, ...]"""
+        lanes, order = self.dot.lanes, np.arange(self.padded)
+        if self.wide:
+            order[: self.wide] = (
+                order[: self.wide].reshape(-1, self.block)[:, np.argsort(weave(lanes))].ravel()
+            )
+        grown = np.pad(array, [(0, self.padded - self.channels), *[(0, 0)] * (array.ndim - 1)])
+        return grown[order].reshape(-1, lanes, *array.shape[1:])
+
+    def emit(self, frame: Frame) -> None:
+        frame = as_image(frame)
+        code, (batch, channels, rows, columns) = frame.code, frame.region
+        for n in code.loop(*batch):
+            for y in code.loop(*rows):
+                for first, count in blocks(code, channels, self.channels, self.block):
+                    if self.wide and count > 3 * self.dot.lanes:
+                        for x, length in runs(code, columns, self._longest(BATCH)):
+                            self._run(frame, (n, first, y, x), length, count, woven=True)
+                        continue
+                    whole = count - count % self.dot.lanes
+                    for c, filled in self._vectors(frame, whole, count):
+                        for x, length in runs(code, columns, self._longest(1)):
+                            self._run(frame, (n, first + c, y, x), length, filled, woven=False)
+
+    def _vectors(self, frame: Frame, whole: int, count: int) -> Iterator[tuple[Int, int]]:
+        yield from ((c, self.dot.lanes) for c in frame.code.loop(0, whole, self.dot.lanes))
+        if whole < count:
+            yield whole, count - whole
+
+    def _longest(self, vectors: int) -> int:
+        return min(self.held // vectors, 4 if self.columns.is_looped else 12)
+
+    def _run(self, frame: Frame, at: Sequence[Int], length: int, count: int, woven: bool) -> None:
+        code, source, dot, (_, c, _, x) = frame.code, frame.input(0), self.dot, at
+        lanes, fields, vectors = dot.lanes, self.finish.fields + 1, BATCH if woven else 1
+        table = frame.weights[0].to(dot.sums) + c * fields
+        weights = frame.weights[1].to(dot.weights) + c * (self.steps * dot.group)
+        zeros = (frame.weights[0] + self.table_bytes).to(source.dtype)
+
+        def field(vector: int, number: int) -> Val:
+            return (table + (vector * fields + number) * lanes).load(lanes)
+
+        totals = [[Variable(field(j, fields - 1)) for j in range(vectors)] for _ in range(length)]
+        (phase,) = self.columns.phases()
+        for group, rows in self._row_groups(frame, at, zeros):
+            for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
+                for column in columns:
+                    loaded = []
+                    for row in rows:
+                        start = row.start + column.offset * row.pixel_stride
+                        outside = row.outside | column.outside
+                        stride = 1 if source.is_dense(1) else select(outside, 1, source.strides[1])
+                        start = start.unless(column.outside, zeros)
+                        loaded.append(start.load(lanes * vectors, count, stride))
+                    for j, stacked in enumerate(self._stacked(loaded, woven)):
+                        element = dot.ready(stacked)
+                        for pixel, tap in column.uses:
+                            step = (
+                                j * self.steps
+                                + (group * self.columns.size + taps[tap]) * self.terms
+                            )
+                            for term in range(self.terms):
+                                weight = dot.ready(
+                                    _reloaded(weights + (step + term) * self.block, self.block)
+                                )
+                                totals[pixel][j].value = dot.add(
+                                    totals[pixel][j].value, element, weight
+                                )
+        numbers = [[field(j, k) for k in range(fields - 1)] for j in range(vectors)]
+        pieces = [
+            Piece(total.value, numbers[j], i, j * lanes, min(count - j * lanes, lanes))
+            for i, pixel in enumerate(totals)
+            for j, total in enumerate(pixel)
+        ]
+        self.finish.store(frame, at, pieces, woven)
+
+    def _row_groups(
+        self, frame: Frame, at: Sequence[Int], zeros: Pointer
+    ) -> Iterator[tuple[Int, list[_Row]]]:
+        (n, c, y, x), source, slide, size = at, frame.input(0), self.rows, self.dot.group
+
+        def row(tap: Int) -> _Row:
+            index = y * slide.stride - slide.before + tap * slide.dilation
+            reach = tap * slide.dilation
+            outside: Bool = False
+            if not isinstance(reach, int) or reach < slide.before:
+                outside = outside | (index < 0)
+            if not isinstance(reach, int) or slide.span - 1 - reach < slide.after:
+                outside = outside | (index >= source.shape[2])
+            start = source.at(n, c, index, x * self.columns.stride).unless(outside, zeros)
+            return _Row(start, outside, select(outside, 0, source.strides[3]))
+
+        whole, rest = divmod(slide.size, size)
+        for group in frame.code.loop(whole):
+            yield group, [row(group * size + i) for i in range(size)]
+        if rest:
+            yield whole, [row(whole * size + i) for i in range(rest)]
+
+    def _stacked(self, rows: Sequence[Val], woven: bool) -> list[Val]:
+        """For each vector of sums, its channels' groups. Missing rows are repeats, of no weight."""
+        dot, lanes = self.dot, self.dot.lanes
+        if dot.group == 1:
+            return [rows[0]]
+        if not woven:
+            stack = dot.flipped(joined([*rows, *rows[-1:] * (4 - len(rows))]))
+            return [
+                stack.shuffle(
+                    [min(r, len(rows) - 1) * lanes + i for i in range(lanes) for r in range(4)]
+                )
+            ]
+        rows = [dot.flipped(row) for row in rows]
+        pairs = [
+            _unpacked(rows[i], rows[min(i + 1, len(rows) - 1)]) for i in range(0, len(rows), 2)
+        ]
+        halves = zip(pairs[0], pairs[-1], strict=True)
+        quads = (_unpacked(upper.bits_as(INT16), lower.bits_as(INT16)) for upper, lower in halves)
+        return [part.bits_as(dot.elements) for both in quads for part in both]
+
+
+def _unpacked(a: Val, b: Val) -> list[Val]:
+    """Lanes of the two by turns: from the low half of each 128 bits, and from the high half."""
+    size = 16 // a.dtype.itemsize
+    low = [k + i // 2 + i % 2 * a.lanes for k in range(0, a.lanes, size) for i in range(size)]
+    return [a.shuffle([i + skipped for i in low], b) for skipped in (0, size // 2)]
+
+
+def _reloaded(start: Pointer, lanes: int) -> Val:
+    """As `Pointer.reload`, for a vector."""
+    like = start.code.constant(0, start.dtype, lanes)
+    return start.code.value(start.dtype, lanes, f"load volatile {like.type}, {start}, align 1")

@@ -1,0 +1,107 @@
+"""Bilinear resizing of integer images, with TFLite's arithmetic. Vectors run along the channels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fissile.ir.types import FLOAT32, INT32, INT64, DType
+from fissile.ops.integer_resize import IntegerBilinear
+from fissile.targets.cpu.dsl import Int, Val, Variable, maximum, minimum
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.kernels.resize import tap_table
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import blocks, vectors_of
+from fissile.targets.cpu.window import image_axes
+from fissile.targets.offer import Offer
+from fissile.targets.registry import kernel
+
+
+@kernel(CPU, IntegerBilinear)
+def integer_bilinear(context: Context[IntegerBilinear]) -> Iterator[Offer]:
+    (x,), op, machine = context.types, context.op, context.machine
+    if [axis is not None for axis in op.axes] != [False, False, True, True]:
+        return
+    wide = FLOAT32 if not op.fixed_point else INT32 if x.dtype.itemsize == 1 else INT64
+    lanes, channels = machine.lanes_of(wide), x.shape[1]
+    block = lanes * max(machine.registers // 8, 1)
+    vectors = context.result.size // max(channels, 1) * -(-channels // lanes)
+    yield Offer(
+        "resize bilinear",
+        Bilinear(channels, lanes, block, wide, context.epilogue),
+        cycles=20 + vectors * (7 + context.store_cycles),
+        granule=(1, block, 1, 1),
+        axes=image_axes(4),
+        weights=tuple(tap_table(axis) for axis in op.axes if axis is not None),
+        in_place=context.epilogue_operands,
+    )
+
+
+@dataclass(frozen=True)
+class Bilinear(Kernel):
+    """The corners, times their rows' weights, are kept for as long as the columns stay the same."""
+
+    channels: int
+    lanes: int
+    block: int
+    wide: DType
+    epilogue: Epilogue
+
+    def emit(self, frame: Frame) -> None:
+        code, (batch, channels, rows, _) = frame.code, frame.region
+        for n in code.loop(*batch):
+            for y in code.loop(*rows):
+                for c, count in blocks(code, channels, self.channels, self.block):
+                    self._row(frame, (n, c, y), vectors_of(count, self.lanes))
+
+    def _taps(self, frame: Frame, axis: int, at: Int) -> tuple[list[Val], list[Val]]:
+        """Two indices, and their weights."""
+        table, size = frame.weights[axis - 2].to(INT32) + at, frame.output.shape[axis]
+        weights = [table.to(FLOAT32)[size * tap] for tap in (2, 3)]
+        if self.wide != FLOAT32:
+            weights = [(weight * 1024).to(INT32).to(self.wide) for weight in weights]
+        return [frame.code.index(table[size * tap]) for tap in (0, 1)], weights
+
+    def _row(self, frame: Frame, at: Sequence[Int], parts: Sequence[tuple[int, int]]) -> None:
+        code, source, (n, c, y) = frame.code, frame.input(0), at
+        rows, row_weights = self._taps(frame, 2, y)
+        lines, stride = [source.at(n, c, row, 0) for row in rows], source.strides[1]
+        zeros = code.constant(0, self.wide, self.lanes)
+        held = [[Variable(zeros) for _ in range(4 if self.wide == FLOAT32 else 2)] for _ in parts]
+        last = code.counter(-1)
+        for x in code.loop(*frame.region[3]):
+            columns, weights = self._taps(frame, 3, x)
+            # Neither index ever falls, so their sum tells whether one has changed.
+            with code.when(last.value.differs(columns[0] + columns[1])):
+                last.value = columns[0] + columns[1]
+                for (first, count), variables in zip(parts, held, strict=True):
+                    corners = [
+                        (line + (column * source.strides[3] + first * stride))
+                        .load(self.lanes, count, stride)
+                        .to(self.wide)
+                        * weight
+                        for column in columns
+                        for line, weight in zip(lines, row_weights, strict=True)
+                    ]
+                    if self.wide != FLOAT32:
+                        corners = [corners[0] + corners[1], corners[2] + corners[3]]
+                    for variable, corner in zip(variables, corners, strict=True):
+                        variable.value = corner
+            cursor = self.epilogue.at(frame, n, c, y, x)
+            for (first, count), variables in zip(parts, held, strict=True):
+                blend = self._blend(
+                    [variable.value for variable in variables], weights, source.dtype
+                )
+                cursor.store(blend, 1, count, {1: first})
+
+    def _blend(self, corners: Sequence[Val], weights: Sequence[Val], dtype: DType) -> Val:
+        left, right = weights
+        if self.wide != FLOAT32:
+            total = corners[0] * left + corners[1] * right
+            return ((total + 2**19 - (total < 0).to(self.wide)) >> 20).to(dtype)
+        total = corners[0] * left + corners[1] * left + corners[2] * right + corners[3] * right
+        limits = np.iinfo(dtype)
+        return minimum(maximum((total + 0.5).to(INT32), int(limits.min)), int(limits.max)).to(dtype)
