@@ -1,0 +1,135 @@
+"""What runs in a worker: one model for each process, with a plan for each kind of tile."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fissile import compiler
+from fissile.feeds import take_inputs
+from fissile.formats.source import GraphSource
+from fissile.ir.access import Region, index
+from fissile.ir.graph import Graph, Value
+from fissile.ir.op import Op
+from fissile.ir.types import Array, DType
+from fissile.ops.resize import Sampling
+from fissile.options import Options
+from fissile.routes import Plan
+from fissile.runtime.engine import Engine
+from fissile.runtime.executable import Executable
+from fissile.targets.cpu.machine import host
+from fissile.tiles.grid import cropper_for
+from fissile.tiles.parcel import unpack
+from fissile.tiles.regions import relative
+
+KEPT_MODELS, KEPT_PLANS = 4, 64
+
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all tiles share. It travels to each worker once."""
+
+    digest: str
+    parcel: bytes = field(compare=False, repr=False)
+    axes: tuple[int, ...] = field(compare=False)
+    options: Options = field(compare=False)
+
+
+class Tile(NamedTuple):
+    wanted: Mapping[str, Region]
+    reads: Sequence[Region]
+    """Where the tile's inputs lie in the array, which may hold more items than the model takes."""
+
+
+class TileModel:
+    """Tiles that differ only in where they lie share a plan. All plans share code and weights."""
+
+    def __init__(self, graph: Graph, axes: Sequence[int], options: Options) -> None:
+        self.engine = Engine(host(), options.threads)
+        self.plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._cropper, self._options = cropper_for(graph, axes), options
+        self._axes = frozenset(axes)
+        self._declared = GraphSource(graph).inputs
+        self._planning = threading.Lock()
+
+    def run(self, wanted: Mapping[str, Region], parts: Sequence[Array]) -> dict[str, Array]:
+        """`parts` hold the regions that the cropper says these outputs read."""
+        plan = self._plan(self._cropper.crop(wanted))
+        inputs = [take_inputs(part, self._declared)[0] for part in parts]
+        return dict(zip(plan.executable.program.outputs, plan(inputs), strict=True))
+
+    def _plan(self, graph: Graph) -> Plan:
+        key, machine = _signature(graph), self.engine.machine
+        with self._planning:
+            if key not in self.plans:
+                graph = compiler.optimise(graph, self._options, machine)
+                symbolic = {x.name: self._axes for x in graph.inputs}
+                program = compiler.plan(graph, self._options, machine, symbolic)
+                self.plans[key] = Plan(graph, Executable(program, self.engine))
+                if len(self.plans) > KEPT_PLANS:
+                    self.plans.popitem(last=False)
+            self.plans.move_to_end(key)
+            return self.plans[key]
+
+
+@lru_cache(KEPT_MODELS)
+def _model(job: Job) -> TileModel:
+    return TileModel(unpack(job.parcel), job.axes, job.options)
+
+
+def model_for(job: Job) -> TileModel:
+    with _loading:
+        return _model(job)
+
+
+def run_from_store(job: Job, tile: Tile, store: Any) -> dict[str, Array]:
+    """The tile reads its own halo, so it waits for no other task and nothing is held for it."""
+    return model_for(job).run(tile.wanted, [store[index(read)] for read in tile.reads])
+
+
+def run_from_pieces(
+    job: Job, tile: Tile, dtype: DType, places: Sequence[tuple[int, Region]], *pieces: Array
+) -> dict[str, Array]:
+    """`places` says, for each piece, which of the tile's reads it belongs to and where it lies."""
+    parts = [np.empty([interval.size for interval in read], dtype) for read in tile.reads]
+    for (read, region), piece in zip(places, pieces, strict=True):
+        parts[read][index(relative(region, tile.reads[read]))] = piece
+    return model_for(job).run(tile.wanted, parts)
+
+
+def cut_piece(chunk: Array, region: Region) -> Array:
+    """A copy, so that a thin strip does not keep its chunk alive."""
+    return np.array(chunk[index(region)])
+
+
+def _signature(graph: Graph) -> Hashable:
+    """Equal for graphs that compute the same function."""
+    positions = {x: i for i, x in enumerate((*graph.inputs, *(n.output for n in graph.nodes)))}
+
+    def identity(x: Value) -> Hashable:
+        return positions[x] if x.constant is None else (x.constant.key, x.type)
+
+    return (
+        tuple(x.type for x in graph.inputs),
+        tuple((_placeless(n.op), n.device, *map(identity, n.inputs)) for n in graph.nodes),
+        tuple((name, identity(x)) for name, x in graph.outputs.items()),
+    )
+
+
+def _placeless(part: object) -> Hashable:
+    """An op, in which a sampling is known by its taps and not by its place in the image."""
+    if isinstance(part, Sampling):
+        return replace(part, part=None), *(taps.tobytes() for taps in part.taps)
+    if isinstance(part, tuple):
+        return tuple(map(_placeless, part))
+    if isinstance(part, Op):
+        return type(part), *(_placeless(getattr(part, f.name)) for f in fields(part))
+    return part
