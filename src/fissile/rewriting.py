@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from fissile.compiler import transform
 from fissile.errors import InputError, UnsupportedError
 from fissile.formats.atomic import write_atomically
-from fissile.ir.graph import Graph
+from fissile.ir.graph import Graph, Node
 from fissile.options import Options
+from fissile.passes.budget import fit_budget
+from fissile.passes.demand import Demand, Want
+from fissile.passes.io_layout import io_layout_of, io_transpose, parse_io_layout, transpose_io
+from fissile.passes.layout import assign_layouts
+from fissile.passes.quantized import fold_quantization
+from fissile.passes.simplify import simplify
 from fissile.passes.split import Split
+from fissile.plan.order import execution_order
+
+if TYPE_CHECKING:
+    from fissile.formats.tflite.write import Lowered
 
 LANES = 16
 """Channels are cut at multiples of the widest vector, since a file may run on any processor."""
@@ -28,16 +40,64 @@ def rewrite(
     Args:
         graph: From `fissile.read` or `fissile.Builder`.
         split: Cuts in space, such as "h:1,1" or "cout:2,1,1", or `Split` objects.
-        memory: A budget for the tensors that are alive at once.
-        io_layout: "nchw" or "nhwc", for the images among the inputs and outputs.
+        memory: A budget for the tensors that are alive at once when a TFLite file of the result
+            runs in order: bytes, a size such as "500KiB", or "min".
+        io_layout: "nchw" or "nhwc", for all 4-D inputs and outputs.
     """
     from fissile.formats.onnx.write import expressible
 
     _require_graph(graph)
-    for name, given in (("memory", memory), ("io_layout", io_layout)):
-        if given is not None:
-            raise UnsupportedError(f"rewriting with {name}={given!r} is not available")
-    return transform(graph, Options.checked(split=split), LANES, expressible)
+    options = Options.checked(memory=memory, split=split)
+    layout = io_layout_of(graph) if io_layout is None else parse_io_layout(io_layout)
+    # Quantisation is folded first: any other pass would fold its weights into floats.
+    if (perm := io_transpose(graph, layout)) is not None:
+        graph = transpose_io(fold_quantization(graph), perm)
+    graph = transform(graph, options, LANES, expressible)
+    if options.memory is not None:
+        graph = _within(graph, options.memory)
+    return replace(graph, io_layout=layout)
+
+
+def _within(graph: Graph, budget: int | Literal["min"]) -> Graph:
+    try:
+        orders = (graph, replace(graph, nodes=_depth_first(graph)))
+        best = min(orders, key=peak_bytes) if orders[0].nodes != orders[1].nodes else graph
+        return fit_budget(best, budget, _live_bytes)
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"{error}\n  a memory budget counts tensors as a TFLite file has them, so it needs a "
+            "model that TFLite can hold"
+        ) from None
+
+
+def _depth_first(graph: Graph) -> tuple[Node, ...]:
+    computed = [y for y in graph.outputs.values() if y.producer is not None]
+    return tuple(execution_order(graph.nodes, computed)) if computed else graph.nodes
+
+
+def _live_bytes(graph: Graph, keep_inputs: bool) -> Mapping[str, int]:
+    from fissile.formats.tflite.write import live_bytes
+
+    return live_bytes(_as_tflite(graph), keep_inputs)
+
+
+def peak_bytes(graph: Graph) -> int:
+    """The most that the tensors of the graph's TFLite file hold at once."""
+    return max(_live_bytes(graph, False).values(), default=0)
+
+
+def _as_tflite(graph: Graph) -> Lowered:
+    from fissile.formats.tflite.write import lower, needed_orders, prepare
+
+    def demands(node: Node) -> Demand | None:
+        orders = needed_orders(node)
+        if orders is None:
+            return None
+        if orders.only_innermost:
+            return Demand((None,) * len(node.inputs), Want(orders.order, orders.order[-1:]))
+        return Demand((Want(orders.order),) * len(node.inputs), Want(orders.order))
+
+    return lower(assign_layouts(prepare(simplify(fold_quantization(graph))), demands))
 
 
 def write(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -47,14 +107,24 @@ def write(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 def serialize(graph: Graph, path: str | os.PathLike[str]) -> bytes:
     """What `write` puts in the file."""
+    _require_graph(graph)
+    if format_of(path) == "tflite":
+        from fissile.formats.tflite import write as tflite
+
+        return tflite.serialize(_as_tflite(graph))
     from fissile.formats.onnx.write import to_onnx
 
-    _require_graph(graph)
+    return bytes(to_onnx(graph).SerializeToString())
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"a graph is written to a path, not to {type(path).__name__}")
-    if Path(path).suffix.lower() != ".onnx":
-        raise InputError(f"cannot tell a format from {os.fspath(path)!r}\n  end it with .onnx")
-    return bytes(to_onnx(graph).SerializeToString())
+    if (suffix := Path(path).suffix.lower()) not in (".onnx", ".tflite"):
+        raise InputError(
+            f"cannot tell a format from {os.fspath(path)!r}\n  end it with .onnx or .tflite"
+        )
+    return suffix[1:]
 
 
 def _require_graph(graph: object) -> None:

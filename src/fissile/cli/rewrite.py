@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,14 +14,25 @@ from fissile.cli.settings import ModelArgument, Settings, takes
 from fissile.cli.terminal import note, say
 from fissile.sizes import format_size
 
+if TYPE_CHECKING:
+    from fissile.ir.graph import Graph
+    from fissile.ir.types import Array
+
+ROUNDING_MARGIN = 2
+
 
 @takes("shape", "threads", "memory", "split")
 def rewrite(
     model: ModelArgument,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="OUT", help="The .onnx file to write.")
+        Path,
+        typer.Option("--output", "-o", metavar="OUT", help="The .onnx or .tflite file to write."),
     ],
     settings: Settings,
+    io_layout: Annotated[
+        str | None,
+        typer.Option(metavar="nchw|nhwc", help="The layout of all 4-D inputs and outputs."),
+    ] = None,
 ) -> None:
     """Write the simplified and cut model, for any runtime."""
     from fissile import api, rewriting
@@ -27,25 +40,61 @@ def rewrite(
     from fissile.cli.samples import random_feeds
     from fissile.formats.atomic import replacing
     from fissile.formats.load import load
+    from fissile.passes.io_layout import io_transpose
 
-    path = locate(model)
+    path, is_tflite = locate(model), rewriting.format_of(output) == "tflite"
     source = load(path)
     shapes = settings.shapes(source)
-    graph = rewriting.rewrite(api.read(source, shapes), settings.split, settings.memory)
+    original = api.read(source, shapes)
+    graph = rewriting.rewrite(original, settings.split, settings.memory, io_layout)
     data = rewriting.serialize(graph, output)
     feeds = random_feeds(source, shapes)
     expected = api.compile(source, shapes, settings.threads).run(feeds)
+    slack = _rounding_slack(original, feeds, expected, settings.threads) if is_tflite else {}
+    if (perm := io_transpose(original, graph.io_layout)) is not None:
+        feeds, expected = (
+            {name: x.transpose(perm) if x.ndim == 4 else x for name, x in arrays.items()}
+            for arrays in (feeds, expected)
+        )
     with replacing(output) as draft:
         draft.write_bytes(data)
         found = differences(api.compile(draft, threads=settings.threads).run(feeds), expected)
+        found |= {k: replace(found[k], allowed=found[k].allowed + slack[k]) for k in slack}
         say_differences(found)
         if not all(difference.is_same for difference in found.values()):
             note(f"error: the new model's answers differ, so {str(output)!r} was not written")
             raise typer.Exit(1)
         # The original may be the file that is about to be replaced.
         transposes = _count_transposes(path.read_bytes()), _count_transposes(data)
+    if slack:
+        say("TFLite rounds quantised layers in another way than ONNX, which is allowed for")
+    for name, x in (*((x.name, x) for x in graph.inputs), *graph.outputs.items()):
+        if perm is not None and x.rank == 4:
+            say(f"{name} is now {x.type}")
     say(f"transposes: {transposes[0]} before, {transposes[1]} after")
+    if settings.memory is not None:
+        where = "" if is_tflite else ", as a TFLite file would have them"
+        say(f"live tensors: at most {format_size(rewriting.peak_bytes(graph))}{where}")
     say(f"wrote {output} ({format_size(len(data))}, cuts: {len(graph.cuts)})")
+
+
+def _rounding_slack(
+    graph: Graph, feeds: Mapping[str, Array], expected: Mapping[str, Array], threads: int | None
+) -> dict[str, float]:
+    """How far each output of a model that rounds as ONNX does may move in TFLite."""
+    from fissile import api
+    from fissile.cli.difference import differences
+    from fissile.passes.quantized import fold_quantization
+    from fissile.passes.roundings import misrounded, step_of
+
+    other = misrounded(fold_quantization(graph))
+    if other is None:
+        return {}
+    moved = differences(api.compile(other, threads=threads).run(feeds), expected)
+    return {
+        name: ROUNDING_MARGIN * difference.error + step_of(graph.outputs[name])
+        for name, difference in moved.items()
+    }
 
 
 def _count_transposes(data: bytes) -> int:

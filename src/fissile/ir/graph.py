@@ -103,6 +103,8 @@ class Graph:
     A state starts as real zero: its zero point, if it is quantised.
     """
     cuts: tuple[Cut, ...] = ()
+    io_layout: str = "nchw"
+    """How its format takes 4-D inputs and outputs. Only readers and `rewrite` set it."""
 
     @cached_property
     def _consumers(self) -> dict[Value, list[Node]]:

@@ -53,7 +53,7 @@ class TFLiteSource(Source):
         tracer = Tracer(self._graphs, resolve)
         try:
             with np.errstate(all="ignore"):
-                return tracer.model(chosen)
+                return replace(tracer.model(chosen), io_layout="nhwc")
         except ModelError as error:
             if chosen == self._stored and not tracer.resolved:
                 raise

@@ -17,7 +17,7 @@ from fissile.formats.tflite.registry import (
 from fissile.formats.tflite.rules.products import window_pads
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import FLOAT32, UINT8, TensorType
+from fissile.ir.types import FLOAT32, UINT8, Array, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Fn, call, round_away
 from fissile.ops.integer_resize import IntegerBilinear, Listed, Stepped
@@ -90,6 +90,13 @@ def resize_bilinear(
     return to_channels_last(b, b.apply(IntegerBilinear((None, None, *steps)), image))
 
 
+def nearest_picks(source: int, target: int, align_corners: bool, half_pixel_centers: bool) -> Array:
+    corners = align_corners and target > 1
+    step = np.float32(source - corners) / (target - corners)
+    at = (np.arange(target, dtype=FLOAT32) + 0.5 * half_pixel_centers) * step
+    return np.asarray(np.minimum(round_away(at) if align_corners else np.floor(at), source - 1))
+
+
 @rule("RESIZE_NEAREST_NEIGHBOR")
 def resize_nearest(
     b: Builder,
@@ -100,10 +107,7 @@ def resize_nearest(
     half_pixel_centers: bool = False,
 ) -> Value:
     def sampling(source: int, target: int) -> Sampling | None:
-        corners = align_corners and target > 1
-        step = np.float32(source - corners) / (target - corners)
-        at = (np.arange(target, dtype=FLOAT32) + 0.5 * half_pixel_centers) * step
-        picks = np.minimum(round_away(at) if align_corners else np.floor(at), source - 1)
+        picks = nearest_picks(source, target, align_corners, half_pixel_centers)
         if np.array_equal(picks, np.arange(source)):
             return None
         where = Coordinates.PIXEL_CENTRE if half_pixel_centers else Coordinates.ASYMMETRIC

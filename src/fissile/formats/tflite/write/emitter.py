@@ -1,0 +1,213 @@
+"""Collects the operators of a TFLite graph, and holds the rules that write ops.
+
+Transposes and reshapes of the graph write nothing. They only change how a tensor's bytes are
+understood, and a RESHAPE or TRANSPOSE is added when an operator needs another shape or order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fissile.errors import UnsupportedError
+from fissile.ir.graph import Node, Value
+from fissile.ir.op import Op
+from fissile.ir.types import INT32, Array, DType, Order, Quantization, Shape, same_layout
+
+MOST_TRANSPOSED_AXES = 6
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A row-major tensor of the file."""
+
+    shape: Shape
+    dtype: DType
+    quantization: Quantization | None = None
+    name: str = ""
+    data: Array | None = None
+    producer: Operator | None = field(default=None, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Operator:
+    kind: str
+    inputs: list[Tensor | None]
+    """None leaves out an optional input."""
+    output: Tensor
+    options: dict[str, Any]
+    """By the schema's names."""
+    scope: str
+    """The name of the graph's value that this helps to compute."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """What a file will hold."""
+
+    inputs: list[Tensor]
+    operators: list[Operator]
+    outputs: list[Tensor]
+
+
+class Placed(NamedTuple):
+    """A value whose elements, taken in `order`, are those of `tensor`, whatever its shape."""
+
+    tensor: Tensor
+    order: Order
+
+
+T = TypeVar("T")
+
+
+def permuted(items: Sequence[T], order: Iterable[int]) -> tuple[T, ...]:
+    return tuple(items[axis] for axis in order)
+
+
+def constant(values: ArrayLike, scales: Quantization | None = None, name: str = "") -> Tensor:
+    array = np.asarray(values)
+    return Tensor(array.shape, array.dtype, scales, name, array)
+
+
+def integers(values: ArrayLike) -> Tensor:
+    return constant(np.asarray(values, INT32))
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.operators: list[Operator] = []
+        self.written: dict[Value, Placed | Callable[[], Placed]] = {}
+        """A function stands for a value that is written only if some operator reads it."""
+        self.scope = ""
+        self._known: dict[Hashable, Tensor] = {}
+
+    def op(
+        self,
+        kind: str,
+        inputs: Sequence[Tensor | None],
+        shape: Sequence[int],
+        dtype: DType,
+        scales: Quantization | None = None,
+        **options: Any,
+    ) -> Tensor:
+        result = Tensor(tuple(shape), dtype, scales)
+        result.producer = Operator(kind, list(inputs), result, options, self.scope)
+        self.operators.append(result.producer)
+        return result
+
+    def move(
+        self, kind: str, x: Tensor, rest: Sequence[Tensor], shape: Sequence[int], **options: Any
+    ) -> Tensor:
+        """An operator whose result has the type and the scale of `x`."""
+        return self.op(kind, [x, *rest], shape, x.dtype, x.quantization, **options)
+
+    def result(
+        self, kind: str, inputs: Sequence[Tensor | None], y: Value, order: Order, **options: Any
+    ) -> Placed:
+        """An operator that gives `y` in `order`."""
+        shape = permuted(y.shape, order)
+        return Placed(self.op(kind, inputs, shape, y.dtype, scales_of(y, order), **options), order)
+
+    def placed(self, x: Value) -> Placed:
+        if x.constant is not None:
+            return Placed(self.fetch(x, x.type.order), x.type.order)
+        found = self.written[x]
+        if not isinstance(found, Placed):
+            found = self.written[x] = found()
+        return found
+
+    def fetch(self, x: Value, order: Order, shape: Sequence[int] | None = None) -> Tensor:
+        """`x` with its axes in `order`, and then reshaped to `shape` if that is given."""
+        shape = permuted(x.shape, order) if shape is None else tuple(shape)
+        scales = scales_of(x, order)
+        if x.constant is not None:
+            return constant(x.array.transpose(order).reshape(shape), scales, x.name)
+        tensor, stored = self.placed(x)
+        if x.type.size and not same_layout(x.shape, stored, order):
+            perm = [stored.index(axis) for axis in order]
+            tensor = self.transpose(tensor, permuted(x.shape, stored), perm)
+        return self.retyped(tensor, shape, scales)
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return self.retyped(x, tuple(shape), x.quantization)
+
+    def retyped(self, x: Tensor, shape: Shape, scales: Quantization | None) -> Tensor:
+        """The same bytes, with another shape or meaning."""
+        if x.data is not None:
+            return constant(x.data.reshape(shape), scales, x.name)
+        while (x.shape, x.quantization) != (shape, scales):
+            if x.producer is None or x.producer.kind != "RESHAPE":
+                if (x, shape, scales) not in self._known:
+                    made = self.op("RESHAPE", [x, integers(shape)], shape, x.dtype, scales)
+                    self._known[x, shape, scales] = made
+                return self._known[x, shape, scales]
+            assert x.producer.inputs[0] is not None
+            x = x.producer.inputs[0]
+        return x
+
+    def transpose(self, x: Tensor, shape: Shape, perm: Sequence[int]) -> Tensor:
+        """The transpose of `x`, taken as having `shape`. The result's shape may have fewer axes."""
+        if len(shape) > 4:
+            shape, perm = _fewest_axes(shape, perm)
+        if len(shape) > MOST_TRANSPOSED_AXES:
+            raise UnsupportedError(f"TFLite cannot transpose {len(shape)} axes")
+        key = (source := self.reshape(x, shape)), tuple(perm)
+        if key not in self._known:
+            self._known[key] = self.move(
+                "TRANSPOSE", source, [integers(perm)], permuted(shape, perm)
+            )
+        return self._known[key]
+
+
+def scales_of(x: Value, order: Order) -> Quantization | None:
+    scales = x.type.quantization
+    if scales is None or scales.axis is None:
+        return scales
+    return replace(scales, axis=order.index(scales.axis))
+
+
+def _fewest_axes(shape: Shape, perm: Sequence[int]) -> tuple[Shape, list[int]]:
+    """The same transpose without axes of size 1, and with those that move together merged."""
+    spread = [axis for axis, extent in enumerate(shape) if extent != 1]
+    runs: list[list[int]] = []
+    for axis in (axis for axis in perm if axis in spread):
+        if runs and spread.index(axis) == spread.index(runs[-1][-1]) + 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    stored = sorted(runs)
+    return tuple(prod(permuted(shape, run)) for run in stored), list(map(stored.index, runs))
+
+
+def with_last(order: Order, axis: int) -> Order:
+    return (*(a for a in order if a != axis), axis)
+
+
+Writer: TypeAlias = Callable[[Emitter, Node, Any], Placed]
+"""Takes the node and its op."""
+W = TypeVar("W", bound=Writer)
+_RULES: dict[type[Op], tuple[Writer, Callable[[Node], object] | None]] = {}
+
+
+def writes(*kinds: type[Op], when: Callable[[Node], object] | None = None) -> Callable[[W], W]:
+    """Registers the rule for some ops, and for those of their nodes that `when` accepts."""
+
+    def register(writer: W) -> W:
+        _RULES.update(dict.fromkeys(kinds, (writer, when)))
+        return writer
+
+    return register
+
+
+def rule_for(node: Node) -> Writer | None:
+    writer, when = _RULES.get(type(node.op), (None, None))
+    return writer if when is None or when(node) else None

@@ -1,0 +1,187 @@
+"""From a graph to the operators of a file."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+
+from fissile.errors import UnsupportedError
+from fissile.formats.tflite.write import elementwise, moves, pools, reductions, resize  # noqa: F401
+from fissile.formats.tflite.write.emitter import (
+    Emitter,
+    Lowered,
+    Operator,
+    Placed,
+    Tensor,
+    constant,
+    integers,
+    rule_for,
+    scales_of,
+)
+from fissile.formats.tflite.write.fusion import fuse_operators, in_use
+from fissile.formats.tflite.write.hybrid import write_hybrid
+from fissile.formats.tflite.write.products import is_integer_product
+from fissile.formats.tflite.write.quantized import write_quantized
+from fissile.formats.tflite.write.versions import check_types
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ops.composite import Composite
+from fissile.ops.elementwise import Fused, Map
+from fissile.ops.expression import Fn
+from fissile.ops.visitor import Rewriter, visit
+
+
+def prepare(graph: Graph) -> Graph:
+    """The graph without the compound ops that TFLite lacks. It comes before the layout pass."""
+    if graph.states:
+        kept = ", ".join(map(repr, graph.states))
+        raise UnsupportedError(f"state that is kept between runs cannot be written: {kept}")
+    _refuse_partial_sums(graph)
+
+    def is_compound(node: Node) -> bool:
+        return isinstance(node.op, Fused | Composite) and rule_for(node) is None
+
+    while any(map(is_compound, graph.nodes)):
+        graph = visit(graph, lambda b, node: _spell_out(b, node) if is_compound(node) else None)
+    return graph
+
+
+def _spell_out(b: Rewriter, node: Node) -> Value:
+    op, inputs = node.op, [b[x] for x in node.inputs]
+    if isinstance(op, Fused):
+        inner = b.apply(op.core, *inputs[: op.arity])
+        return b.apply(op.epilogue, inner, *inputs[op.arity :], name=node.output.name)
+    assert isinstance(op, Composite)
+    result = op.decompose(b, *inputs)
+    if result not in inputs:
+        b.rename(result, node.output.name)
+    return result
+
+
+def _refuse_partial_sums(graph: Graph) -> None:
+    summed = {name for cut in graph.cuts if cut.axis == "cin" for name in cut.nodes}
+    for node in graph.nodes:
+        is_sum = node.name in summed and node.op == Map.binary(Fn.ADD, node.output.dtype)
+        if is_sum and all(x.producer and is_integer_product(x.producer) for x in node.inputs):
+            raise UnsupportedError(
+                f"node {node.name!r}: an int8 C_IN cut cannot be exact in TFLite, which rounds "
+                "each piece's sums to 8 bits before they can be added\n"
+                "  cut on h, w or cout, or write ONNX"
+            )
+
+
+def lower(graph: Graph) -> Lowered:
+    """The operators, in the graph's order. Inputs and outputs keep their shapes and names."""
+    out, inputs = Emitter(), []
+    for x in graph.inputs:
+        row_major = tuple(range(x.rank))
+        inputs.append(Tensor(x.shape, x.dtype, x.type.quantization, x.name))
+        out.written[x] = Placed(inputs[-1], row_major)
+    for node in graph.nodes:
+        out.scope = node.output.name
+        # Sums of integers have no operator of their own: they are part of the layer that follows.
+        write = partial(_write, out, node)
+        out.written[node.output] = write if is_integer_product(node) else write()
+    outputs: list[Tensor] = []
+    for name, y in graph.outputs.items():
+        out.scope = y.name
+        outputs.append(_output(out, name, y, inputs, outputs))
+    operators = fuse_operators(in_use(out.operators, outputs), outputs)
+    for operator in operators:
+        with _located(operator.scope):
+            check_types(operator)
+    _name_tensors(operators, (*inputs, *outputs))
+    return Lowered(inputs, operators, outputs)
+
+
+@contextmanager
+def _located(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        if str(error).startswith("node "):
+            raise
+        raise UnsupportedError(f"node {name!r}: {error}") from None
+
+
+def _write(out: Emitter, node: Node) -> Placed:
+    y, first = node.output, len(out.operators)
+    if not y.type.size:
+        order = y.type.order
+        return Placed(constant(np.zeros(y.shape, y.dtype), scales_of(y, order)), order)
+    with _located(node.name):
+        placed = write_quantized(out, node) or write_hybrid(out, node)
+        if placed is None:
+            writer = rule_for(node)
+            if writer is None:
+                raise UnsupportedError(f"TFLite has no builtin form of {node.op.name}")
+            placed = writer(out, node, node.op)
+    if placed.tensor.producer in out.operators[first:]:
+        placed.tensor.name = _file_name(node)
+    return placed
+
+
+def _file_name(node: Node) -> str:
+    """A reader calls a TFLite operator's result NAME/op until it is transposed to channels-last."""
+    inner = re.fullmatch(rf"(.*)/{node.op.name.lower()}(~\d+)?", node.output.name)
+    return inner[1] if inner and inner[1] in node.names else node.output.name
+
+
+def _output(
+    out: Emitter, name: str, y: Value, inputs: list[Tensor], earlier: list[Tensor]
+) -> Tensor:
+    with _located(name):
+        tensor = out.fetch(y, tuple(range(y.rank)))
+    if tensor in inputs and tensor.name == name:
+        return tensor
+    if any(x.name == name for x in inputs):
+        raise UnsupportedError(f"in TFLite, an input and an output cannot both be {name!r}")
+    if tensor.producer is None or tensor in earlier:
+        tensor = out.move("RESHAPE", tensor, [integers(tensor.shape)], tensor.shape)
+    tensor.name = name
+    return tensor
+
+
+def _name_tensors(operators: list[Operator], boundary: Iterable[Tensor]) -> None:
+    """Gives each tensor a name of its own. Those that the graph has a name for choose first."""
+    fixed = set(boundary)
+    taken = Counter(x.name for x in fixed)
+    wanted = {k.output: f"{k.scope}/{k.kind.lower()}" for k in operators}
+    for k in operators:
+        wanted |= {x: f"{k.scope}/constant" for x in k.inputs if x and x.data is not None}
+    for tensor in sorted((x for x in wanted if x not in fixed), key=lambda x: not x.name):
+        stem = tensor.name = tensor.name or wanted[tensor]
+        while tensor.name in taken:
+            taken[stem] += 1
+            tensor.name = f"{stem}_{taken[stem]}"
+        taken[tensor.name] = 1
+
+
+def live_bytes(lowered: Lowered, keep_inputs: bool = False) -> dict[str, int]:
+    """For each value that takes operators to compute: the most bytes alive while they run.
+
+    A tensor lives from the operator that makes it to the last that reads it. Inputs live from the
+    start, and outputs to the end, as inputs also do with `keep_inputs`.
+    """
+    count = len(lowered.operators)
+    spans = {x: [0, 0] for x in lowered.inputs}
+    for at, operator in enumerate(lowered.operators):
+        spans[operator.output] = [at, at]
+        for x in operator.inputs:
+            if x is not None and x in spans:
+                spans[x][1] = at
+    for x in (*lowered.outputs, *lowered.inputs * keep_inputs):
+        spans[x][1] = count
+    changes = [0] * (count + 2)
+    for x, (first, last) in spans.items():
+        changes[first] += x.nbytes
+        changes[last + 1] -= x.nbytes
+    found: dict[str, int] = {}
+    for operator, live in zip(lowered.operators, accumulate(changes), strict=False):
+        found[operator.scope] = max(found.get(operator.scope, 0), live)
+    return found

@@ -1,0 +1,214 @@
+"""Ops that move elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import tflite
+
+from fissile.errors import UnsupportedError
+from fissile.formats.tflite.write.emitter import (
+    Emitter,
+    Placed,
+    Tensor,
+    constant,
+    integers,
+    permuted,
+    writes,
+)
+from fissile.ir.graph import Node
+from fissile.ir.types import BOOL, INT32, INT64, Array, Shape, channels_last, dense_strides
+from fissile.ops.move import Border, Concat, DepthToSpace, Gather, Pad, SpaceToDepth, check_indices
+from fissile.ops.views import Expand, Reshape, Slice, Transpose
+from fissile.ops.window import Pads
+
+MOST_JOINED = 10
+"""The inputs that TFLite Micro's CONCATENATION takes."""
+MOST_AXES = 5
+NHWC = channels_last(4)
+
+
+@writes(Transpose)
+def transpose(out: Emitter, node: Node, op: Transpose) -> Placed:
+    tensor, order = out.placed(node.inputs[0])
+    return Placed(tensor, tuple(op.perm.index(axis) for axis in order))
+
+
+@writes(Reshape)
+def reshape(out: Emitter, node: Node, op: Reshape) -> Placed:
+    (x,), y = node.inputs, node.output
+    tensor, order = out.placed(x)
+    located = op.locate(x.type, dense_strides(x.shape, order))
+    if located is None:
+        return Placed(out.fetch(x, tuple(range(x.rank))), tuple(range(y.rank)))
+    spread = (axis for axis in range(y.rank) if y.shape[axis] != 1)
+    stored = iter(sorted(spread, key=lambda axis: -located[1][axis]))
+    return Placed(tensor, tuple(a if y.shape[a] == 1 else next(stored) for a in y.type.order))
+
+
+def _replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _around(out: Emitter, x: Tensor, axis: int) -> Tensor:
+    return out.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])))
+
+
+def sliced(out: Emitter, x: Tensor, picks: Sequence[range]) -> Tensor:
+    if list(picks) == [range(extent) for extent in x.shape]:
+        return x
+    if len(picks) > MOST_AXES:
+        for axis, picked in enumerate(picks):
+            shape, x = _replaced(x.shape, axis, len(picked)), _around(out, x, axis)
+            x = out.reshape(sliced(out, x, (range(x.shape[0]), picked, range(x.shape[2]))), shape)
+        return x
+    starts, shape = integers([r.start for r in picks]), [len(r) for r in picks]
+    if all(r.step == 1 for r in picks):
+        return out.move("SLICE", x, [starts, integers(shape)], shape)
+    stops = [r[-1] + (1 if r.step > 0 else -1) for r in picks]
+    to_first = sum(1 << axis for axis, stop in enumerate(stops) if stop < 0)
+    rest = [starts, integers(stops), integers([r.step for r in picks])]
+    return out.move("STRIDED_SLICE", x, rest, shape, end_mask=to_first)
+
+
+@writes(Slice)
+def slice_(out: Emitter, node: Node, op: Slice) -> Placed:
+    order = node.output.type.order
+    axes = zip(op.starts, op.sizes, op.steps, strict=True)
+    picks = [range(start, start + size * step, step) for start, size, step in axes]
+    return Placed(sliced(out, out.fetch(node.inputs[0], order), permuted(picks, order)), order)
+
+
+def expanded(out: Emitter, x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == shape else out.move("BROADCAST_TO", x, [integers(shape)], shape)
+
+
+@writes(Expand)
+def expand(out: Emitter, node: Node, op: Expand) -> Placed:
+    order = node.output.type.order
+    return Placed(expanded(out, out.fetch(node.inputs[0], order), permuted(op.shape, order)), order)
+
+
+def joined(out: Emitter, parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len(parts) > MOST_JOINED:
+        starts = range(0, len(parts), MOST_JOINED)
+        return joined(out, [joined(out, parts[i : i + MOST_JOINED], axis) for i in starts], axis)
+    first, *rest = parts
+    shape = _replaced(first.shape, axis, sum(x.shape[axis] for x in parts))
+    return out.move("CONCATENATION", first, rest, shape, axis=axis) if rest else first
+
+
+@writes(Concat)
+def concat(out: Emitter, node: Node, op: Concat) -> Placed:
+    order = node.output.type.order
+    parts = [out.fetch(x, order) for x in node.inputs if x.type.size]
+    scales = parts[0].quantization
+    scales = scales if scales is not None and scales.axis is None else None
+    parts = [out.retyped(x, x.shape, scales) for x in parts]
+    return Placed(joined(out, parts, order.index(op.axis)), order)
+
+
+def zero_of(x: Tensor) -> int:
+    return x.quantization.zero_point[0] if x.quantization else 0
+
+
+def padded(out: Emitter, x: Tensor, pads: Pads, fill: float) -> Tensor:
+    if not any(map(any, pads)):
+        return x
+    if len(pads) > MOST_AXES:
+        for axis, pad in enumerate(pads):
+            shape = _replaced(x.shape, axis, x.shape[axis] + sum(pad))
+            x = out.reshape(padded(out, _around(out, x, axis), ((0, 0), pad, (0, 0)), fill), shape)
+        return x
+    grown = [extent + sum(pad) for extent, pad in zip(x.shape, pads, strict=True)]
+    if fill == zero_of(x):
+        return out.move("PAD", x, [integers(pads)], grown)
+    value = constant(np.array(fill, x.dtype), x.quantization)
+    return out.move("PADV2", x, [integers(pads), value], grown)
+
+
+def taken(out: Emitter, x: Tensor, picks: Array, axis: int) -> Tensor:
+    """The given indices of one axis, as a slice if they are evenly spaced."""
+    first, step = int(picks[0]), int(picks[1] - picks[0]) if len(picks) > 1 else 1
+    if step and (np.diff(picks) == step).all():
+        ranges = [range(extent) for extent in x.shape]
+        ranges[axis] = range(first, first + step * len(picks), step)
+        return sliced(out, x, ranges)
+    return out.move("GATHER", x, [integers(picks)], _replaced(x.shape, axis, len(picks)), axis=axis)
+
+
+@writes(Pad)
+def pad(out: Emitter, node: Node, op: Pad) -> Placed:
+    order = node.output.type.order
+    x, pads = out.fetch(node.inputs[0], order), permuted(op.pads, order)
+    grow = tuple((max(before, 0), max(after, 0)) for before, after in pads)
+    grown = [extent + sum(pad) for extent, pad in zip(x.shape, grow, strict=True)]
+    is_within = all(max(pad) < extent for pad, extent in zip(grow, x.shape, strict=True))
+    is_short = op.border is Border.EDGE and max(map(max, grow)) <= 1
+    if op.border is Border.CONSTANT:
+        x = padded(out, x, grow, op.fill)
+    elif len(pads) <= MOST_AXES and (is_short or (op.border is Border.REFLECT and is_within)):
+        mode = tflite.MirrorPadMode.SYMMETRIC if is_short else tflite.MirrorPadMode.REFLECT
+        x = out.move("MIRROR_PAD", x, [integers(grow)], grown, mode=mode)
+    else:
+        for axis, amounts in enumerate(grow):
+            x = taken(out, x, Pad((amounts,), op.border).evaluate(np.arange(x.shape[axis])), axis)
+    kept = [range(max(-b, 0), n - max(-a, 0)) for n, (b, a) in zip(grown, pads, strict=True)]
+    return Placed(sliced(out, x, kept), order)
+
+
+@writes(Gather)
+def gather(out: Emitter, node: Node, op: Gather) -> Placed:
+    (x, indices), axis = node.inputs, op.axis
+    order, extent = out.placed(x).order, x.shape[axis]
+    picks = out.fetch(indices, indices.type.order)
+    if picks.data is not None:
+        check_indices(picks.data, extent)
+        picks = integers(picks.data.astype(INT64) % extent)
+    else:
+        picks = _from_start(out, picks, extent)
+    result: list[int] = []
+    for a in order:
+        spread = [axis + k for k in indices.type.order]
+        result += spread if a == axis else [a + (indices.rank - 1) * (a > axis)]
+    inputs = [out.fetch(x, order), picks]
+    return out.result("GATHER", inputs, node.output, tuple(result), axis=order.index(axis))
+
+
+def _from_start(out: Emitter, picks: Tensor, extent: int) -> Tensor:
+    """TFLite has no negative indices. One that is out of range stays so."""
+    if picks.dtype not in (INT32, INT64):
+        picks = out.op("CAST", [picks], picks.shape, INT32)
+    zero, size = (constant(np.array(n, picks.dtype)) for n in (0, extent))
+    if len(picks.shape) > 4:
+        return out.reshape(
+            _from_start(out, out.reshape(picks, [prod(picks.shape)]), extent), picks.shape
+        )
+    is_negative = out.op("LESS", [picks, zero], picks.shape, BOOL)
+    raised = out.move("ADD", picks, [size], picks.shape)
+    return out.op("SELECT_V2", [is_negative, raised, picks], picks.shape, picks.dtype)
+
+
+@writes(DepthToSpace)
+def depth_to_space(out: Emitter, node: Node, op: DepthToSpace) -> Placed:
+    (n, depth, _, _), b = node.output.shape, op.block
+    x = out.fetch(node.inputs[0], NHWC)
+    if op.channels_outermost and depth > 1:
+        shape = (n * x.shape[1], x.shape[2], depth, b, b)
+        return Placed(out.transpose(x, shape, (0, 3, 1, 4, 2)), NHWC)
+    _refuse_types(x, "DEPTH_TO_SPACE")
+    return out.result("DEPTH_TO_SPACE", [x], node.output, NHWC, block_size=b)
+
+
+@writes(SpaceToDepth)
+def space_to_depth(out: Emitter, node: Node, op: SpaceToDepth) -> Placed:
+    x = out.fetch(node.inputs[0], NHWC)
+    _refuse_types(x, "SPACE_TO_DEPTH")
+    return out.result("SPACE_TO_DEPTH", [x], node.output, NHWC, block_size=op.block)
+
+
+def _refuse_types(x: Tensor, kind: str) -> None:
+    if x.dtype.name in ("int16", "bool"):
+        raise UnsupportedError(f"TFLite's {kind} takes no {x.dtype}")
