@@ -45,7 +45,7 @@ def positives():
 
 
 def loop_until(width):
-    """Mixes a state until its counter reaches `limit`, which the condition learns from the state."""
+    """Mixes a state until a counter reaches `limit`. The condition reads the state too."""
     step = [
         make_node("MatMul", ["state", "w"], ["mixed"]),
         make_node("Tanh", ["mixed"], ["next"]),

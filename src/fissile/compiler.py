@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from fissile.ir.graph import Graph, Node
 from fissile.ops.elementwise import Fused, Map
 from fissile.options import Options
+from fissile.passes.attention import recognize_attention
 from fissile.passes.decompose import decompose
 from fissile.passes.fuse import fuse
 from fissile.passes.hints import apply_hints
@@ -51,7 +52,7 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
         return not is_alias(node) and not isinstance(node.op, Map) and placer.takes_epilogue(node)
 
     graph = transform(graph, options, machine.lanes)
-    graph = decompose(graph, placer.runs_whole)
+    graph = decompose(recognize_attention(graph), placer.runs_whole)
     graph = graph if options.memory is None else fold_rows_first(graph)
     graph = fuse(graph, takes_epilogue)
     # An epilogue that has no kernel must not take its convolution along to the reference target.

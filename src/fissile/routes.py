@@ -1,8 +1,8 @@
 """Finds the plan for a call's inputs, and makes it if there is none.
 
 Where a shape or a branch depends on data, a call follows a route: some guards, each of which
-computes one such value, and then a last plan. A guard's answer picks the next leg, and a guard hands
-on the other tensors that later legs read. The cache holds whole routes, however many legs they have.
+computes one such value, and then a last plan. A guard's answer picks the next leg, and it hands on
+the other tensors that later legs read. The cache holds whole routes, however many legs they have.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ import numpy as np
 
 from fissile.ir.op import Op
 from fissile.ir.types import TensorType
+from fissile.ops.attention import Attention
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.convert import Convert, Reinterpret
@@ -295,6 +296,26 @@ def softmax(rng):
     first = between(rng, 0, len(shape) - 1)
     axes = (first,) if flip(rng, 0.7) else tuple(range(first, len(shape)))
     return example(Softmax(axes, flip(rng, 0.3)), 4 * tensor(rng, shape))
+
+
+@family
+def attention(rng):
+    batch = tuple(between(rng, 1, 3) for _ in range(between(rng, 0, 2)))
+    rows, keys = pick(rng, (1, 5, 31)), pick(rng, (1, 7, 16, 37, 115))
+    depth, width = pick(rng, (1, 6, 32)), pick(rng, (1, 19, 32, 70))
+
+    def some(shape):
+        return tuple(n if flip(rng, 0.7) else 1 for n in shape)
+
+    q, k = tensor(rng, (*batch, rows, depth)), tensor(rng, (*some(batch), depth, keys))
+    v, scores = tensor(rng, (*some(batch), keys, width)), (*batch, rows, keys)
+    score, offset, hidden = argument(0, "float32"), argument(1, "float32"), argument(2, "bool")
+    if flip(rng, 0.3):
+        return example(Attention(Map(score), Map(score)), q, k, v)
+    before = Map(select(hidden, -1e4, score * 0.3 + offset))
+    after = Map(select(hidden, 0.0, score) if flip(rng) else score)
+    masks = tensor(rng, some(scores)), rng.random(some(scores)) < 0.3
+    return example(Attention(before, after), q, k, v, *masks)
 
 
 # Elementwise work

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fissile.ir.graph import Node
 from fissile.ir.types import channels_last
+from fissile.ops.attention import Attention
 from fissile.ops.conv import Conv, Convolution
 from fissile.ops.elementwise import Fused, core_of
 from fissile.ops.integer_resize import IntegerBilinear
@@ -23,6 +24,10 @@ def demands(node: Node) -> Demand | None:
     op = core_of(node.op)
     arity = node.op.arity if isinstance(node.op, Fused) else len(node.inputs)
     extras = len(node.inputs) - arity
+    if isinstance(op, Attention):
+        last = node.output.rank - 1
+        rows, keys = Want(innermost=(last,)), Want(innermost=(last, last - 1))
+        return Demand((ANY, keys, keys, *[rows] * (arity - 3), *[None] * extras), rows)
     if isinstance(op, MatMul):
         last = node.output.rank - 1
         right = ANY if node.inputs[1].constant else Want(innermost=(last, last - 1))

@@ -1,0 +1,146 @@
+"""Finds attention: a product, a softmax along its rows and another product, with maps between."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.types import FLOAT32, Shape
+from fissile.ops.attention import Attention
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import Expr, Fn, argument
+from fissile.ops.matmul import MatMul
+from fissile.ops.softmax import Softmax
+from fissile.ops.views import Reshape, Transpose
+from fissile.passes.editor import Editor, edit
+from fissile.passes.fuse import LARGEST_EXPRESSION, MOST_OPERANDS
+
+MOST_STEPS = 16
+"""Maps and reshapes on either side of the softmax."""
+
+
+class _Found(NamedTuple):
+    product: Node
+    before: list[Node]
+    softmax: Node
+    after: list[Node]
+    last: Node
+
+    @property
+    def parts(self) -> list[Node]:
+        return [self.product, *self.before, self.softmax, *self.after]
+
+
+def recognize_attention(graph: Graph) -> Graph:
+    if not any(isinstance(node.op, Softmax) for node in graph.nodes):
+        return graph
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    matches = (_match(graph, node, position) for node in graph.nodes if _is_product(node))
+    found: dict[Node, _Found] = {}
+    for match in matches:
+        if match is not None and match.product not in found:
+            found[match.last] = match
+    if not found:
+        return graph
+    return edit(graph, lambda editor, node: _emit(editor, found[node]) if node in found else None)
+
+
+def _is_product(node: Node) -> bool:
+    return node.op == MatMul() and node.output.dtype == FLOAT32 and node.macs > 0
+
+
+def _match(graph: Graph, product: Node, position: dict[Node, int]) -> _Found | None:
+    # Weights are better packed once, by the matrix product's own kernel.
+    if product.inputs[1].constant is not None:
+        return None
+    before, scores, softmax = _steps(graph, product.output, position)
+    if softmax is None or softmax.op != Softmax((scores.rank - 1,)):
+        return None
+    after, shares, last = _steps(graph, softmax.output, position)
+    if last is None or not _is_product(last) or last.inputs[1] is shares:
+        return None
+    match, shape = _Found(product, before, softmax, after, last), product.output.shape
+    fits = shares.shape == shape and last.output.shape[:-1] == shape[:-1]
+    alike = scores.dtype == FLOAT32 and all(part.device == last.device for part in match.parts)
+    return match if fits and alike else None
+
+
+def _steps(
+    graph: Graph, x: Value, position: dict[Node, int]
+) -> tuple[list[Node], Value, Node | None]:
+    """The steps that keep the matrices of `x`, their result, and the one node that reads it."""
+    steps: list[Node] = []
+    waiting: set[Node] = set()
+    earlier: set[Value] = set()
+    while len(steps) <= MOST_STEPS and not graph.is_output(x):
+        waiting.update(graph.consumers(x))
+        node = min(waiting, key=position.__getitem__)
+        waiting.remove(node)
+        keeps = node.output.shape[-2:] == x.shape[-2:] and node.output.type.size == x.type.size
+        if not (keeps and isinstance(node.op, Map | Reshape)):
+            is_closed = not waiting and x in node.inputs and earlier.isdisjoint(node.inputs)
+            return steps, x, node if is_closed else None
+        steps.append(node)
+        earlier.add(x)
+        x = node.output
+    return steps, x, None
+
+
+def _emit(editor: Editor, match: _Found) -> Value | None:
+    shape, masks = match.product.output.shape, list[Value]()
+
+    def operand(x: Value, reader: Node) -> Expr:
+        mask = _as_mask(editor, editor[x], reader.output.shape, shape)
+        if mask not in masks:
+            masks.append(mask)
+        return argument(1 + masks.index(mask), x.dtype)
+
+    def spelt(first: Value, score: Expr, steps: Sequence[Node]) -> Expr:
+        known = {first: score}
+        for node in steps:
+            operands = [known[x] if x in known else operand(x, node) for x in node.inputs]
+            body = node.op.body.substitute(operands) if isinstance(node.op, Map) else operands[0]
+            score = known[node.output] = body
+        return score
+
+    (q, q_scale, q_parts), (k, k_scale, k_parts) = (
+        _unscaled(editor, x) for x in editor.operands(match.product)
+    )
+    score = argument(0, FLOAT32)
+    scaled = score if q_scale * k_scale == 1 else score * (q_scale * k_scale)
+    before = spelt(match.product.output, scaled, match.before)
+    after = spelt(match.softmax.output, score, match.after)
+    if len(masks) > MOST_OPERANDS or before.size + after.size > LARGEST_EXPRESSION:
+        return None
+    inputs = (q, k, editor[match.last.inputs[1]], *masks)
+    op, merged = Attention(Map(before), Map(after)), [*q_parts, *k_parts, *match.parts]
+    return editor.succeed(match.last, op, inputs, merged=merged)
+
+
+def _as_mask(editor: Editor, x: Value, beside: Shape, scores: Shape) -> Value:
+    """An operand that broadcasts to `beside`, as one for the same matrices in `scores`."""
+    for axis in range(x.rank) if x.constant is not None else ():
+        if x.shape[axis] > 1 and x.array.strides[axis] == 0:
+            x = editor.slice(x, axis, 0, 1)
+    if beside == scores:
+        return x
+    if all(n == 1 for n in x.shape[:-2]):
+        return editor.reshape(x, (*(1 for _ in scores[:-2]), *x.shape[-2:]))
+    x = editor.expand(x, (*beside[:-2], *x.shape[-2:]))
+    return editor.reshape(x, (*scores[:-2], *x.shape[-2:]))
+
+
+def _unscaled(editor: Editor, x: Value) -> tuple[Value, float, list[Node]]:
+    """`x` without a factor that can move to the scores, the factor, and the node that had it."""
+    node = x.producer
+    if node is not None and isinstance(node.op, Transpose):
+        inner, scale, parts = _unscaled(editor, node.inputs[0])
+        return (editor.apply(node.op, inner) if parts else x), scale, parts
+    if node is not None and isinstance(node.op, Map) and len(node.inputs) == 1:
+        body = node.op.body
+        if body.fn is Fn.MUL and {y.fn for y in body.operands} == {Fn.ARGUMENT, Fn.LITERAL}:
+            scale = next(float(y.value) for y in body.operands if y.fn is Fn.LITERAL)
+            if 2**-8 <= abs(scale) <= 2**8:  # or it may be there to keep the sums in range
+                return node.inputs[0], scale, [node]
+    return x, 1.0, []
