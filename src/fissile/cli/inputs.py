@@ -138,7 +138,7 @@ def _contents(
     if name in arrays:
         return [(name, arrays[name])]
     if len(arrays) == 1 and (name is not None or len(inputs) == 1):
-        return [(name, *arrays.values())]
+        return [(name, array) for array in arrays.values()]
     if name is not None:
         raise InputError(f"{str(path)!r} has no array {name!r}, but {', '.join(map(repr, arrays))}")
     return list(arrays.items())

@@ -13,6 +13,7 @@ from fissile.cli.difference import Difference, difference
 from fissile.cli.settings import Settings
 from fissile.errors import BudgetError
 from fissile.formats.source import GraphSource, Source
+from fissile.ir.fragment import ancestors, fragment
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.interpret import interpret
 from fissile.ir.types import Array
@@ -23,9 +24,13 @@ class Oracle:
     def __init__(self, source: Source, feeds: Mapping[str, Array]) -> None:
         self._source, self._feeds = source, feeds
         shapes = {name: array.shape for name, array in feeds.items()}
-        traced = source.trace(shapes, lambda guard: interpret(guard, self._with_states(guard)))
+        traced = source.trace(shapes, lambda guard, _: self._compute(guard))
         # QDQ patterns stand for integer ops. In floats they would round the other way now and then.
         self._graph = fold_quantization(traced)
+
+    def _compute(self, value: Value) -> Array:
+        part = fragment(ancestors([value]), {"value": value})
+        return interpret(part, self._with_states(part))["value"]
 
     def _with_states(self, graph: Graph) -> dict[str, Array]:
         states = {

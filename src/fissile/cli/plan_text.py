@@ -102,7 +102,8 @@ def _say_totals(program: Program, report: Report) -> None:
         added = f" ({report.macs / report.macs_uncut:.3f} times the uncut model's)"
     targets = [step.target for step in report.steps]
     placed = ", ".join(f"{targets.count(name)} on {name}" for name in dict.fromkeys(targets))
-    say(f"steps       {placed or 0}, in {len(program.groups)} groups")
+    say(f"steps       {placed or 0}")
+    say(f"groups      {len(program.groups)}")
     say(f"cuts        {len(report.cuts)}")
     say(f"transposes  {len(report.transposes)}")
     say(f"MACs        {report.macs:,}{added}")

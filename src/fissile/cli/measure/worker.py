@@ -84,9 +84,11 @@ def main() -> None:
     try:
         worker = Worker(*pickle.load(sys.stdin.buffer))
         answer(worker.load_seconds)
-        while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        while True:
             method, arguments = pickle.load(sys.stdin.buffer)
             answer(getattr(worker, method)(*arguments))
+    except EOFError:
+        return
     except (Error, MemoryError) as error:
         answer(error)
     except Exception as error:  # a peer's own type could not be unpickled without importing it
