@@ -13,6 +13,7 @@ import typer
 from fissile.cli.locate import locate, open_model
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import progress_bar, say, say_table
+from fissile.cli.zarr_run import run_tiles, wants_tiles
 from fissile.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,6 +64,13 @@ def run(
         Literal["nchw", "nhwc"] | None,
         _image_option("Where the channels are, if the shape does not tell."),
     ] = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="The Dask scheduler for `in.zarr -o out.zarr`. By default, a local cluster.",
+        ),
+    ] = None,
     settings: Settings,
 ) -> None:
     """Run a model on arrays or images."""
@@ -72,6 +80,10 @@ def run(
     from fissile.cli.pictures import Style
     from fissile.runtime.watch import Watch
 
+    if wants_tiles(files or (), output or (), scheduler):
+        if any((top, labels, fit, normalize, mean, std, bgr, layout)):
+            raise InputError("the options for images and classes do not apply to Zarr arrays")
+        return run_tiles(model, files or (), output or (), scheduler, settings)
     channels_first = None if layout is None else layout == "nchw"
     asked = Style(_normalization(normalize, mean, std), channels_first=channels_first, bgr=bgr)
     names = None if labels is None else read_labels(locate(labels))

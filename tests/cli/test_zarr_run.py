@@ -1,0 +1,89 @@
+from pathlib import Path
+
+import pytest
+
+import fissile
+from fissile.ir.interpret import interpret
+from tests.support.answers import assert_same
+from tests.support.tiles import image, small_unet
+
+distributed = pytest.importorskip("distributed", reason="needs the extra fissile[dask]")
+zarr = pytest.importorskip("zarr", reason="needs the extra fissile[dask]")
+
+RUN = ("run", "model.onnx", "in.zarr", "-o", "out.zarr")
+
+
+@pytest.fixture
+def expected(cli):
+    """Writes a model with two outputs and its input, and gives the answers."""
+    x = image((1, 3, 30, 44))
+    Path("model.onnx").write_bytes(small_unet(outputs=("y", "low")))
+    zarr.create_array("in.zarr", data=x, chunks=(1, 3, 16, 24))
+    return interpret(fissile.read("model.onnx", {"x": x.shape}), {"x": x})
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    with distributed.LocalCluster(
+        n_workers=1,
+        threads_per_worker=1,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    ) as cluster:
+        yield "--scheduler", cluster.scheduler_address, "--devices", "reference"
+
+
+def listing():
+    return sorted(path.name for path in Path().iterdir())
+
+
+def test_a_local_cluster_by_default(cli, expected):
+    result = cli("run", "model.onnx", "in.zarr", "-o", "y=out.zarr", "--threads", 2)
+    assert_same(zarr.open_array("out.zarr")[...], expected["y"])
+    assert result.err.splitlines() == [f"{done} of 4 tiles" for done in (1, 2, 3, 4)]
+    assert "wrote out.zarr" in result.out
+    assert listing() == ["in.zarr", "model.onnx", "out.zarr"]
+
+
+def test_several_outputs_make_a_group_that_replaces_the_old_store(cli, expected, scheduler):
+    zarr.create_array("out.zarr", data=image((2, 2)))
+    cli(*RUN, *scheduler)
+    for name, answer in expected.items():
+        assert_same(zarr.open_group("out.zarr")[name][...], answer)
+    assert listing() == ["in.zarr", "model.onnx", "out.zarr"]
+
+
+def test_a_failed_run_leaves_the_old_output(cli, expected, scheduler):
+    zarr.create_array("out.zarr", data=image((2, 2)))
+    Path("in.zarr/c/0/0/1/1").write_bytes(b"corrupt")
+    assert "a tile failed" in cli(*RUN, *scheduler, status=2).err
+    assert_same(zarr.open_array("out.zarr")[...], image((2, 2)))
+    assert listing() == ["in.zarr", "model.onnx", "out.zarr"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("in.zarr", "writes another"),
+        ("in.zarr -o out.npy", "writes another"),
+        ("absent.zarr -o out.zarr", "does not exist"),
+        ("group.zarr -o out.zarr", "group.zarr/level"),
+        ("notes.zarr -o out.zarr", "cannot read 'notes.zarr'"),
+        ("in.zarr -o notes.zarr", "is not a Zarr store"),
+        ("in.zarr -o in.zarr", "holds the input"),
+        ("in.zarr -o absent/out.zarr", "cannot write"),
+        ("in.zarr -o z=out.zarr", "no output 'z'"),
+        ("in.zarr -o out.zarr --bgr", "do not apply"),
+        ("in.zarr -o out.zarr --scheduler nonsense://127.0.0.1:0", "cannot reach the scheduler"),
+    ],
+)
+def test_mistakes(cli, expected, arguments, message):
+    zarr.create_group("group.zarr").create_array("level", data=image((2, 2)))
+    Path("notes.zarr").mkdir()
+    Path("notes.zarr/notes.txt").write_text("keep")
+    before = listing()
+    assert message in cli("run", "model.onnx", *arguments.split(), status=2).err
+    assert listing() == before

@@ -1,0 +1,189 @@
+import numpy as np
+import pytest
+
+import fissile
+from fissile.ir.interpret import interpret
+from fissile.tiles import worker
+from tests.support.answers import assert_same, assert_same_outputs
+from tests.support.tiles import filters, image, onnx_model, small_unet
+
+dask = pytest.importorskip("dask", reason="needs the extra fissile[dask]")
+da = pytest.importorskip("dask.array", reason="needs the extra fissile[dask]")
+zarr = pytest.importorskip("zarr", reason="needs the extra fissile[dask]")
+
+REFERENCE = {"devices": ["reference"]}
+
+
+def whole(source, x):
+    return interpret(fissile.read(source, {"x": x.shape}), {"x": x})
+
+
+@pytest.fixture
+def models(monkeypatch):
+    """The models that this process makes for tiles."""
+    made = []
+
+    class Recorded(worker.TileModel):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.read = []
+            made.append(self)
+
+        def run(self, wanted, parts):
+            self.read.append(sum(part.size for part in parts))
+            return super().run(wanted, parts)
+
+    worker._model.cache_clear()
+    monkeypatch.setattr(worker, "TileModel", Recorded)
+    yield made
+    worker._model.cache_clear()
+
+
+SIZE_DEPENDENT = {
+    "same": ("Conv", "x w", {"auto_pad": "SAME_LOWER", "strides": [2, 3]}),
+    "ceil": ("AveragePool", "x", {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}),
+    "corners": (
+        "Resize",
+        "x  scales",
+        {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
+    ),
+    "fraction": ("Resize", "x  scales", {"mode": "cubic", "antialias": 1}),
+    "wrap": ("Pad", "x pads", {"mode": "wrap"}),
+    "reflect": ("Pad", "x pads", {"mode": "reflect"}),
+}
+
+
+@pytest.mark.parametrize("name", SIZE_DEPENDENT)
+@pytest.mark.parametrize("size", [(23, 30), (24, 29)])
+def test_ops_that_depend_on_the_whole_size(name, size):
+    op, inputs, attributes = SIZE_DEPENDENT[name]
+    constants = {
+        "w": filters(2, 3, 4, 3),
+        "scales": np.float32([1, 1, 1.37, 0.6]),
+        "pads": [0, 0, 9, 2, 0, 0, 1, 11],
+    }
+    model, x = onnx_model([(op, inputs, "y", attributes)], constants), image((2, 3, *size))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 2, 7, 9)), **REFERENCE)
+    assert found.npartitions > 8
+    assert_same(found.compute(), whole(model, x)["y"])
+
+
+def test_tiles_are_aligned_and_outputs_scaled():
+    model, x = small_unet(outputs=("y", "low")), image((1, 3, 46, 40))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 1, 15, 20)), **REFERENCE)
+    assert found["y"].chunks == ((1,), (3,), (16, 16, 14), (20, 20))
+    assert found["low"].chunks == ((1,), (4,), (8, 8, 7), (10, 10))
+    assert_same_outputs(dask.compute(found)[0], whole(model, x))
+
+
+def test_chunks_below_the_halo():
+    model, x = small_unet(), image((1, 3, 18, 14))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 3, 1, 1)), **REFERENCE)
+    assert_same(found.compute(), whole(model, x)["y"])
+
+
+def test_a_model_for_one_item_takes_several_or_a_bare_one():
+    model, x = small_unet((1, 3, "H", "W")), image((3, 3, 20, 22))
+    expected = np.concatenate([whole(model, item[None])["y"] for item in x])
+    found = fissile.map_tiles(model, da.from_array(x, (2, 3, 10, 12)), **REFERENCE)
+    assert_same(found.compute(), expected)
+    bare = fissile.map_tiles(model, da.from_array(x[1].astype(float), 12), **REFERENCE)
+    assert_same(bare.compute(), expected[1:2])
+
+
+def test_one_model_and_few_plans_for_many_tiles(models):
+    model, x = small_unet(), image((1, 3, 112, 96))
+    for _ in range(2):
+        found = fissile.map_tiles(model, da.from_array(x, (1, 3, 16, 16)))
+        assert_same(found.compute(), whole(model, x)["y"])
+    (made,) = models
+    assert len(made.read) == 2 * 42
+    assert len(made.plans) == 9  # the corners, the edges and the inside
+    assert made.engine.threads == 1
+
+
+def test_wrapped_padding_reads_strips_and_not_the_image(models):
+    nodes = [("Pad", "x pads", "padded", {"mode": "wrap"}), ("Conv", "padded w", "y", {})]
+    model = onnx_model(nodes, {"w": filters(2, 3, 3, 3), "pads": [0, 0, 1, 1] * 2})
+    x = image((1, 3, 40, 40))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 3, 10, 10)), **REFERENCE)
+    assert_same(found.compute(), whole(model, x)["y"])
+    assert set(models[0].read) == {3 * 12 * 12}
+
+
+def test_zarr_tiles_read_for_themselves(tmp_path):
+    model, x = small_unet(), image((1, 3, 30, 34))
+    store = zarr.create_array(str(tmp_path), data=x, chunks=(1, 1, 16, 10))
+    for array in (store, da.from_zarr(store)):
+        found = fissile.map_tiles(model, array, **REFERENCE)
+        assert len(found.dask.layers) == 1
+        assert_same(found.compute(), whole(model, x)["y"])
+    changed = fissile.map_tiles(model, da.from_zarr(store) * 2, **REFERENCE)
+    assert_same(changed.compute(), whole(model, x * 2)["y"])
+
+
+def test_nothing_runs_until_asked_and_then_only_what_is_needed(models):
+    found = fissile.map_tiles(
+        small_unet(), da.ones((1, 3, 40_000, 30_000), dtype="f4", chunks=5000)
+    )
+    assert (found.shape, found.dtype, models) == ((1, 3, 40_000, 30_000), np.float32, [])
+    found = fissile.map_tiles(
+        small_unet(), da.ones((1, 3, 90, 90), dtype="f4", chunks=30), **REFERENCE
+    )
+    found[..., 40:50, 35:40].compute()
+    assert len(models[0].read) == 1
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes"),
+    [
+        ("GlobalAveragePool", "c", {}),
+        ("AveragePool", "c", {"kernel_shape": [20, 20]}),
+        ("InstanceNormalization", "c ones ones", {}),
+        ("Softmax", "c", {"axis": 3}),
+        ("CumSum", "c two", {}),
+    ],
+)
+def test_whole_image_statistics_are_refused_by_name(op, inputs, attributes):
+    nodes = [
+        ("Conv", "x w", "c", {"pads": [1] * 4}),
+        (op, inputs, "culprit", attributes),
+        ("Mul", "c culprit", "y", {}),
+    ]
+    constants = {"w": filters(4, 3, 3, 3), "ones": np.ones(4, "f4"), "two": 2}
+    model, x = onnx_model(nodes, constants), image((3, 3, 20, 20))
+    with pytest.raises(fissile.UnsupportedError, match=r"node 'culprit' .* whole image"):
+        fissile.map_tiles(model, da.from_array(x, 10))
+    by_item = fissile.map_tiles(model, da.from_array(x, (1, 1, 20, 20)), **REFERENCE)
+    assert by_item.npartitions == 3
+    assert_same(by_item.compute(), whole(model, x)["y"])
+
+
+@pytest.mark.parametrize(
+    ("array", "options", "message"),
+    [
+        (lambda: image((1, 3, 8, 8)), {}, "Dask or Zarr array, not ndarray"),
+        (lambda: da.ones((1, 4, 8, 8), dtype="f4"), {}, "needs the shape"),
+        (lambda: da.ones((1, 3, 9, 8), dtype="f4"), {}, "node 'sum'"),
+        (lambda: da.ones((1, 3, 8, 8), dtype="u1"), {}, r"must be float32, but uint8\[1x3x8x8\]"),
+        (lambda: da.ones((1, 3, 0, 8), dtype="f4"), {}, "empty"),
+        (lambda: da.ones(8)[da.ones(8) > 0], {}, "unknown sizes"),
+        (lambda: da.ones((1, 3, 8, 8), dtype="f4"), {"thread": 2}, "no option 'thread'"),
+        (lambda: da.ones((1, 3, 8, 8), dtype="f4"), {"hints": {"absent": "cpu"}}, "absent"),
+        (
+            lambda: da.ones((1, 3, 8, 8), dtype="f4"),
+            {"shapes": {"x": (1, 3, 4, 4)}},
+            "given the shape",
+        ),
+    ],
+)
+def test_mistakes_show_before_anything_is_computed(array, options, message):
+    with pytest.raises(fissile.InputError, match=message):
+        fissile.map_tiles(small_unet(), array(), **options)
+
+
+def test_a_second_input_is_refused():
+    b = fissile.Builder()
+    graph = b.build(b.add(b.input("a", (4, 4)), b.input("b", (4, 4))))
+    with pytest.raises(fissile.UnsupportedError, match="one input, and this one has 'a', 'b'"):
+        fissile.map_tiles(graph, da.ones((4, 4), dtype="f4"))

@@ -1,0 +1,91 @@
+"""Tiles give the whole image's answer, or the model is refused by a node's name."""
+
+import re
+
+import numpy as np
+import pytest
+
+import fissile
+from fissile.ir.interpret import interpret
+from fissile.ops.visitor import Rewriter
+from tests.support.answers import assert_same, assert_same_outputs
+from tests.support.files import case_names, load_case
+from tests.support.graphs import random_graph, random_integer_graph
+
+dask = pytest.importorskip("dask", reason="needs the extra fissile[dask]")
+da = pytest.importorskip("dask.array", reason="needs the extra fissile[dask]")
+
+
+def tiled(source, x, chunks, **options):
+    result = fissile.map_tiles(source, da.from_array(x, chunks), **options)
+    return dask.compute(result, scheduler="synchronous")[0]
+
+
+def uneven_chunks(rng, shape):
+    """Up to four chunks of any sizes on every axis, the channels too."""
+    chunks = []
+    for extent in shape:
+        cuts = rng.choice(np.arange(1, extent), min(extent - 1, rng.integers(1, 4)), replace=False)
+        chunks.append(tuple(np.diff([0, *sorted(cuts), extent]).tolist()))
+    return tuple(chunks)
+
+
+def local_part(graph):
+    """The graph up to its head, which is often a classifier."""
+    head = next(node for node in graph.nodes if node.name == "head")
+    b = Rewriter(graph)
+    for node in graph.nodes[: graph.nodes.index(head)]:
+        b[node.output] = b.copy(node)
+    sides = {name: b[x] for name, x in graph.outputs.items() if name.startswith("side")}
+    return b.build({**sides, "output": b[head.inputs[0]]})
+
+
+def check_random_graph(seed, **options):
+    rng = np.random.default_rng(seed)
+    graph, feeds = random_graph(seed, size=tuple(rng.integers(24, 50, 2).tolist()))
+    graph, x = local_part(graph), feeds["image"]
+    regular = tuple(int(rng.integers(max(n // 5, 1), n // 2 + 2)) for n in x.shape)
+    chunks = uneven_chunks(rng, x.shape) if seed % 2 else regular
+    refusal = None
+    try:
+        found = tiled(graph, x, chunks, **options)
+    except fissile.UnsupportedError as error:
+        refusal = str(error)
+    if refusal:
+        assert re.match(r"node 'squeeze_excite_\d' .* needs the whole image", refusal)
+    else:
+        found = found if isinstance(found, dict) else {"output": found}
+        assert_same_outputs(found, interpret(graph, feeds))
+
+
+@pytest.mark.parametrize("seed", range(1, 17))
+def test_random_graphs_have_no_seams(seed):
+    check_random_graph(seed, devices=["reference"])
+
+
+def test_a_random_graph_has_no_seams_in_generated_code():
+    check_random_graph(101)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_integer_graphs_keep_every_bit(seed):
+    graph, feeds = random_integer_graph(seed, batch=2)
+    graph = local_part(graph)
+    found = tiled(graph, feeds["image"], (1, 2, 4, 7), devices=["reference"])
+    assert_same(found, interpret(graph, feeds)["output"])
+
+
+@pytest.mark.parametrize("name", case_names(".onnx", "cut_") + case_names(".tflite", "tflite_int8"))
+def test_hard_cases(name):
+    model, inputs, expected = load_case(name)
+    (x,) = inputs.values()
+    chunks = tuple(n // 3 + 1 for n in x.shape)
+    if "squeeze_excite" in name or "mean_axes" in name:
+        with pytest.raises(fissile.UnsupportedError, match=r"node '.+' .* needs the whole image"):
+            tiled(model, x, chunks)
+        return
+    found = tiled(model, x, chunks, devices=["reference"])
+    if isinstance(found, dict):
+        assert_same_outputs(found, expected)
+    else:
+        assert_same(found, *expected.values())
