@@ -19,6 +19,18 @@ class Block(NamedTuple):
     first: int
     last: int
     """It is alive in the groups from `first` to `last`, both included."""
+    meanwhile: tuple[int, int] | None = None
+    """Where devices overlap: the first and the last group that may run while it is alive."""
+    lane: str | None = None
+    """If only one lane touches it. That lane's own groups keep their order."""
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return self.meanwhile or (self.first, self.last)
+
+    def follows(self, other: Block) -> bool:
+        """Whether one lane is done with `other` before it begins on this."""
+        return self.lane is not None and self.lane == other.lane and other.last < self.first
 
 
 def loads(blocks: Sequence[Block]) -> list[int]:
@@ -50,11 +62,13 @@ def _neighbours(blocks: Sequence[Block]) -> list[list[int]]:
     """For each block, those that are alive at the same time."""
     found: list[list[int]] = [[] for _ in blocks]
     alive: list[int] = []
-    for i in sorted(range(len(blocks)), key=lambda i: blocks[i].first):
-        alive = [j for j in alive if blocks[j].last >= blocks[i].first]
+    reaches = [block.reach for block in blocks]
+    for i in sorted(range(len(blocks)), key=lambda i: reaches[i][0]):
+        alive = [j for j in alive if reaches[j][1] >= reaches[i][0]]
         for j in alive:
-            found[i].append(j)
-            found[j].append(i)
+            if not (blocks[i].follows(blocks[j]) or blocks[j].follows(blocks[i])):
+                found[i].append(j)
+                found[j].append(i)
         alive.append(i)
     return found
 

@@ -14,6 +14,7 @@ from fissile.plan.axes import assign_axes
 from fissile.plan.order import execution_order
 from fissile.plan.placement import Placement
 from fissile.plan.storage import Storage, is_alias
+from fissile.plan.waves import arrange
 from fissile.targets.offer import COLUMNS, ROWS, Axes, Offer
 
 STREAMED = range(COLUMNS + 1)
@@ -33,6 +34,8 @@ class Buffer:
     axes: Axes = field(default_factory=Axes)
     can_roll: bool = True
     """Whether all its views keep its batch, rows and columns, so that a part can stand for it."""
+    lanes: set[str] = field(default_factory=set)
+    """Those whose kernels touch it."""
 
     @property
     def arena_bytes(self) -> int:
@@ -63,6 +66,7 @@ class Unit:
     readers: list[Edge] = field(default_factory=list)
     escapes: bool = False
     """Whether its output must be whole however the units are grouped."""
+    wave: int = 0
 
     @property
     def offers(self) -> tuple[Offer, ...]:
@@ -94,14 +98,25 @@ class Flow:
         self.units: list[Unit] = []
         self._external = {*graph.inputs, *storage.outputs.values()}
         self._positions: dict[Value, int] = {}
-        for node in nodes:
+        for node, wave in arrange(nodes, placements).items():
             self._add(node, placements.get(node))
+            self.units[-1].wave = wave
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether more than one lane has work."""
+        return len(self.wave_and_lanes(0, len(self.units))[1]) > 1 if self.units else False
+
+    def wave_and_lanes(self, first: int, last: int) -> tuple[int, set[str]]:
+        units = self.units[first : last + 1]
+        return units[0].wave, {unit.placement.lane for unit in units if unit.placement}
 
     def _add(self, node: Node, placement: Placement | None) -> None:
         position = len(self.units)
         for value in (*node.inputs, node.output):
             if value.constant is None:
                 self._buffer(value, position).last = position
+                self.buffers[value].lanes |= {placement.lane} if placement else set()
         unit = Unit(node, placement, self.axes[node.output], self.buffers[node.output])
         unit.escapes = node.output in self._external or node.output.type.size == 0
         for value, maps in zip(node.inputs, node.access, strict=True):
@@ -147,6 +162,7 @@ class Flow:
                 buffer.in_arena
                 and mine.in_arena
                 and buffer.last == position
+                and len(buffer.lanes) == 1  # another device may still be reading it
                 and all(i in offer.in_place and node.inputs[i] is value for i in sharing)
                 and _footprint(buffer.type) == _footprint(mine.type)
             ):

@@ -1,13 +1,21 @@
-"""Which target runs each node."""
+"""Which target runs each node: its own device if it has one, and otherwise the cheapest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fissile.ir.graph import Node
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ops.elementwise import Fused
+from fissile.plan.storage import is_alias
 from fissile.targets.offer import Offer
 from fissile.targets.registry import Target
+
+HOST = "host"
+"""The lane of the targets that take turns on the caller's thread."""
+PREFERENCE = 1.25
+"""How much cheaper a device must be than the one that is listed before it."""
 
 
 @dataclass(frozen=True)
@@ -15,22 +23,139 @@ class Placement:
     target: str
     offers: tuple[Offer, ...]
     reason: str
+    lane: str = HOST
+    """Work in different lanes can run at the same time."""
 
 
-def place(node: Node, preferred: Sequence[Target], available: Sequence[Target]) -> Placement:
-    """The node's own device, then the `preferred`, then any. The last must run all ops."""
-    asked = [target for target in available if target.name == node.device]
-    refused: list[str] = []
-    for target in dict.fromkeys([*asked, *preferred, *available]):
-        if offers := target.offers(node):
-            reasons = [node.reason] if node.reason else []
-            if refused:
-                types = ", ".join(dict.fromkeys(x.dtype.name for x in node.inputs))
-                reasons.append(
-                    f"{' and '.join(refused)} has no kernel for this {node.op.name} of {types}"
+class Placer:
+    def __init__(self, targets: Mapping[str, Target], devices: Sequence[str]) -> None:
+        """`devices` may take any node. Where none can, the host's `targets` are asked in order."""
+        self._targets, self._devices = targets, list(dict.fromkeys(devices))
+        self._fallbacks = [name for name, target in targets.items() if not target.concurrent]
+
+    def _wanted(self, node: Node) -> list[str]:
+        return [node.device] if node.device else self._devices
+
+    def runs_whole(self, node: Node) -> bool:
+        """Whether a device that is meant to run the node has a kernel for it as it is."""
+        return any(self._targets[name].offers(node) for name in self._wanted(node))
+
+    def takes_epilogue(self, node: Node) -> bool:
+        placement = self.place(node)
+        return self._targets[placement.target].fuses and placement.offers[0].epilogue
+
+    def place(self, node: Node, choices: Mapping[Value, Choice] | None = None) -> Placement:
+        """On the first target that has a kernel. `choices` come from `choose`."""
+        choice = (choices or {}).get(node.output) or self._beside_source(node, choices or {})
+        refused: list[str] = []
+        for name in dict.fromkeys([choice.target, *self._devices, *self._fallbacks]):
+            target = self._targets[name]
+            if offers := target.offers(node):
+                why = _refusal(node, refused) if refused else choice.reason
+                reason = "; ".join(filter(None, (node.reason, why)))
+                return Placement(name, tuple(offers), reason, name if target.concurrent else HOST)
+            refused.append(name)
+        raise AssertionError(f"no target runs {node.op.name}")
+
+    def _beside_source(self, node: Node, choices: Mapping[Value, Choice]) -> Choice:
+        """For a node that has no choice. Of several devices, a copy takes that of its source."""
+        if node.device:
+            return Choice(node.device, f"placed on {node.device} as asked")
+        source = node.inputs[0] if node.inputs else node.output
+        while source.producer is not None and source.producer.inputs and is_alias(source.producer):
+            source = source.producer.inputs[0]
+        return Choice(choices[source].target if source in choices else self._devices[0], "")
+
+    def choose(self, graph: Graph) -> dict[Value, Choice]:
+        """For the result of each node that runs a kernel, the device where the total is least.
+
+        Totals flow forward and choices backward, which is exact for chains and trees.
+        """
+        if len(self._devices) == 1 and not any(node.device for node in graph.nodes):
+            return {}
+        costs = {node: self._costs(node) for node in graph.nodes if not is_alias(node)}
+        sources = feeders(graph.nodes)
+        reads = {
+            node: {s: min(x.type.nbytes, s.output.type.nbytes) for x, s in _reads(node, sources)}
+            for node in costs
+        }
+        shares = Counter(source for found in reads.values() for source in found)
+        host, totals = self._fallbacks[0], dict[Node, dict[str, float]]()
+        for node, own in costs.items():
+            given = sum(x.type.nbytes for x in node.inputs if not (x.constant or sources.get(x)))
+            totals[node] = {
+                name: cycles
+                + (self._transfer(host, name, given) if given else 0)
+                + sum(
+                    min(total + self._transfer(at, name, nbytes) for at, total in totals[s].items())
+                    / shares[s]
+                    for s, nbytes in reads[node].items()
                 )
-            elif asked:
-                reasons.append(f"placed on {target.name} as asked")
-            return Placement(target.name, tuple(offers), "; ".join(reasons))
-        refused.append(target.name)
-    raise AssertionError(f"no target runs {node.op.name}")
+                for name, cycles in own.items()
+            }
+        readers: dict[Node, dict[str, int]] = {node: {} for node in costs}
+        for source in (s for x in graph.outputs.values() for s in sources.get(x, ())):
+            readers[source][host] = source.output.type.nbytes
+        choices = {}
+        for node in reversed(costs):
+            onward = {
+                at: total + sum(self._transfer(at, *reader) for reader in readers[node].items())
+                for at, total in totals[node].items()
+            }
+            name = min(onward, key=onward.__getitem__)
+            for source, nbytes in reads[node].items():
+                readers[source][name] = max(readers[source].get(name, 0), nbytes)
+            choices[node.output] = self._explained(node, name, list(onward))
+        return choices
+
+    def _costs(self, node: Node) -> dict[str, float]:
+        """On each target that may have the node. With one there is nothing to compare."""
+        costs = {}
+        for rank, name in enumerate(self._wanted(node)):
+            target = self._targets[name]
+            if offers := target.offers(node):
+                costs[name] = min(map(target.cycles, offers)) * PREFERENCE**rank
+        return costs or {self.place(node).target: 0}
+
+    def _explained(self, node: Node, name: str, able: Sequence[str]) -> Choice:
+        wanted = self._wanted(node)
+        if name not in wanted:
+            tried = list(dict.fromkeys([*wanted, *self._devices, *self._fallbacks]))
+            return Choice(name, _refusal(node, tried[: tried.index(name)]))
+        if node.device:
+            return Choice(name, f"placed on {name} as asked")
+        if len(able) > 1:
+            return Choice(name, f"cheapest on {name}, with transfers")
+        refused = [other for other in wanted if other != name]
+        return Choice(name, _refusal(node, refused) if refused else "")
+
+    def _transfer(self, source: str, reader: str, nbytes: int) -> float:
+        if source == reader:
+            return 0
+        return sum(self._targets[name].transfer_cycles(nbytes) for name in (source, reader))
+
+
+@dataclass(frozen=True)
+class Choice:
+    target: str
+    reason: str
+
+
+def feeders(nodes: Sequence[Node]) -> dict[Value, list[Node]]:
+    """For each result, the kernels that write its bytes: aliases pass on those of their inputs."""
+    found: dict[Value, list[Node]] = {}
+    for node in nodes:
+        behind = (source for _, source in _reads(node, found) if node.output.type.size)
+        found[node.output] = list(dict.fromkeys(behind)) if is_alias(node) else [node]
+    return found
+
+
+def _reads(node: Node, sources: Mapping[Value, list[Node]]) -> list[tuple[Value, Node]]:
+    return [(x, source) for x in node.inputs for source in sources.get(x, ())]
+
+
+def _refusal(node: Node, refused: Sequence[str]) -> str:
+    inputs = node.inputs[: node.op.arity] if isinstance(node.op, Fused) else node.inputs
+    types = ", ".join(dict.fromkeys(x.dtype.name for x in inputs))
+    verb = "has" if len(refused) == 1 else "have"
+    return f"{' and '.join(refused)} {verb} no kernel for this {node.op.name} of {types}"

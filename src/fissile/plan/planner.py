@@ -13,6 +13,7 @@ from fissile.plan.arena import aligned
 from fissile.plan.axes import variable_axes
 from fissile.plan.cost import Resources
 from fissile.plan.flow import STREAMED, Buffer, Flow, Unit
+from fissile.plan.handoff import hand_off
 from fissile.plan.placement import Placement
 from fissile.plan.program import Group, Operand, Program, Rolling, Space, Stage
 from fissile.plan.search import Plan, find_plan
@@ -31,12 +32,15 @@ def make_program(
     budget: Budget = None,
     symbolic: Mapping[str, frozenset[int]] | None = None,
 ) -> Program:
-    """`symbolic` names the input axes whose size the code should not depend on.
+    """`symbolic` names, for some tensors, the axes whose size the code should not depend on.
 
     `place` is given each node, with the axes of its output that change along with those.
     """
     storage = assign_storage(graph)
-    seeds = {x: (symbolic or {}).get(x.name, frozenset()) for x in graph.inputs}
+    tensors, named = (*graph.inputs, *(node.output for node in storage.nodes)), symbolic or {}
+    seeds = {
+        x: frozenset(a for a in named[x.name] if a < x.rank) for x in tensors if x.name in named
+    }
     variable = variable_axes(storage.nodes, seeds)
     flow = Flow(graph, storage, lambda node: place(node, variable.get(node.output, frozenset())))
     plan = find_plan(flow, resources, budget)
@@ -47,13 +51,15 @@ def make_program(
         for i, schedule in enumerate(plan.schedules)
         if any(pace.offer for pace in schedule.paces)
     )
-    return Program(
+    program = Program(
         {x.name: x.type for x in graph.inputs},
         {name: x.type.with_order(()) for name, x in storage.outputs.items()},
         tuple(groups),
         tuple(found for _, found in weights.values()),
         plan.arena_bytes,
     )
+    handoffs = hand_off(flow, list(program.segments()), plan.offsets, callers)
+    return replace(program, handoffs=handoffs)
 
 
 class _GroupWriter:
@@ -85,6 +91,7 @@ class _GroupWriter:
             plan.working_offsets[self._number],
             self._measure.worker_bytes,
             plan.live_bytes[self._number],
+            self._units[0].wave,
         )
 
     def _stage(self, i: int, unit: Unit) -> Stage:

@@ -14,6 +14,7 @@ from fissile.ir.types import TensorType
 from fissile.plan.stream import Pace
 from fissile.targets.cpu.signature import Layout
 from fissile.targets.offer import Axes, Weights
+from fissile.targets.work import Work
 
 
 class Space(Enum):
@@ -81,6 +82,7 @@ class Group:
     worker_bytes: int
     """Each worker's scratch comes first, then its rings."""
     live_bytes: int
+    wave: int = 0
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -94,6 +96,18 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Handoff:
+    """How a segment stands to the others."""
+
+    lane: str
+    """A lane's segments run in order. Those of different lanes may overlap."""
+    after: tuple[int, ...]
+    """The segments of other lanes that it waits for."""
+    work: Work | None
+    """For any target but the CPU."""
+
+
+@dataclass(frozen=True)
 class Program:
     inputs: Mapping[str, TensorType]
     outputs: Mapping[str, TensorType]
@@ -102,10 +116,13 @@ class Program:
     weights: tuple[Weights, ...]
     """In the order of their first use."""
     arena_bytes: int
+    handoffs: tuple[Handoff, ...] = ()
+    """One for each segment."""
 
     def segments(self) -> Iterator[tuple[str, list[Group]]]:
         """Runs of groups on one target. A run on the CPU is one native call."""
-        return ((target, list(run)) for target, run in groupby(self.groups, lambda g: g.target))
+        runs = groupby(self.groups, lambda group: (group.target, group.wave))
+        return ((target, list(run)) for (target, _), run in runs)
 
     @property
     def stages(self) -> list[Stage]:

@@ -14,6 +14,7 @@ from fissile.plan.cost import Resources
 from fissile.plan.flow import Buffer, Flow
 from fissile.plan.fusion import groups_ending_at
 from fissile.plan.stream import Measure, Schedule, measure
+from fissile.plan.waves import allow_overlap
 from fissile.sizes import LEAST, Budget, format_size
 
 _CORRECTIONS = 60
@@ -172,6 +173,12 @@ class _Search:
             for i, (s, m) in enumerate(zip(schedules, measures, strict=True))
         ]
         blocks = [*working, *spans.values()]
+        if self._flow.is_shared:
+            lanes = {owner: set(owner.lanes) for owner in spans}
+            for buffer, owner in heirs.items():
+                lanes[owner] |= buffer.lanes
+            groups = [self._flow.wave_and_lanes(s.first, s.last) for s in schedules]
+            blocks = allow_overlap(blocks, [*(own for _, own in groups), *lanes.values()], groups)
         places, size = pack(blocks, attempts)
         offsets = dict(zip(spans, places[len(working) :], strict=True))
         offsets |= {buffer: offsets[owner] for buffer, owner in heirs.items()}

@@ -93,6 +93,8 @@ class _Homes:
             starts = tuple(start if axis == op.axis else 0 for axis in range(rank))
             home = (node.output, Slice(starts, value.shape, (1,) * rank))
             parts.append(self.settle(value, strides, home, copies, node.names))
+        for copy in copies:  # the device that needs a halo fetches it
+            copy.device = node.device
         return tuple(parts)
 
     def settle(

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from fissile.ir.types import INT64, Array
 from fissile.plan.driver import CallField
@@ -12,6 +15,9 @@ from fissile.runtime.loader import Loader
 from fissile.runtime.pool import Pool
 from fissile.runtime.weights import WeightStore
 from fissile.targets.cpu.machine import Machine
+
+if TYPE_CHECKING:
+    from fissile.runtime.lanes import Lanes
 
 _LISTED = 16
 """Where the caller's addresses follow the `CallField`s."""
@@ -24,7 +30,15 @@ class Workspace:
         self.process = os.getpid()
         self._pool = pool
         self.arena: Array = system.allocate(0)
+        self.kept: dict[Hashable, Any] = {}
+        """What devices keep beside this arena."""
         self._renew_call(0)
+
+    @cached_property
+    def lanes(self) -> Lanes:
+        from fissile.runtime.lanes import Lanes
+
+        return Lanes()
 
     def _renew_call(self, tensors: int) -> None:
         memory = system.allocate(8 * (_LISTED + tensors)).view(INT64)
@@ -39,13 +53,15 @@ class Workspace:
     def reserve(self, arena_bytes: int, tensors: int) -> None:
         if len(self.arena) < arena_bytes or len(self.callers) < tensors:
             self.arena = system.allocate(max(arena_bytes, len(self.arena)))
+            self.kept = {}
             self._renew_call(max(tensors, len(self.callers)))
 
 
 class Engine:
     def __init__(self, machine: Machine, threads: int) -> None:
         self.machine, self.threads = machine, threads
-        self.loader = Loader(machine, Cache.default())
+        self.cache = Cache.default()
+        self.loader = Loader(machine, self.cache)
         self.weights = WeightStore()
         self._idle: list[Workspace] = [self._new_workspace()]
 

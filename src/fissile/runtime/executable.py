@@ -5,22 +5,25 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
 
-from fissile.errors import InputError
-from fissile.ir.types import INT64, UINT8, Array
+from fissile.errors import DeviceError, Error, InputError
+from fissile.ir.types import INT64, Array
 from fissile.plan.driver import CANCELLED, CallField, run_function, task_function
-from fissile.plan.program import Group, Operand, Program, Space, Stage
+from fissile.plan.program import Group, Program, Stage
 from fissile.plan.table import encode
 from fissile.runtime.engine import Engine, Workspace
 from fissile.runtime.system import address
 from fissile.runtime.watch import Watch
 from fissile.targets.cpu.frame import generate
 from fissile.targets.cpu.target import CPU
+from fissile.targets.registry import Setting, open_target
+from fissile.targets.work import Run, Runner, Work
 
 LONG_CYCLES = 1e9
 """A longer run leaves the calling thread free, so that Ctrl-C reaches it."""
@@ -34,12 +37,19 @@ class Executable:
     def __init__(self, program: Program, engine: Engine) -> None:
         self.program, self._engine = program, engine
         weights = engine.weights.fetch(program.weights)
+        segments = list(program.segments())
+        linked = _link_devices(program, weights, engine)
         self._segments: list[Segment] = [
             NativeSegment(groups, weights, engine)
             if target == CPU
-            else NumpySegment(groups, weights)
-            for target, groups in program.segments()
+            else DeviceSegment(target, groups, next(linked[target]))
+            for target, groups in segments
         ]
+        # A segment that need not wait for the one before it can run beside that one.
+        self._overlaps = any(
+            now.lane != before.lane and number not in now.after
+            for number, (before, now) in enumerate(pairwise(program.handoffs))
+        )
 
     def run(self, tensors: Sequence[Array], watch: Watch | None = None) -> None:
         """`tensors` are the inputs, then the outputs: row-major, and of the program's types."""
@@ -48,8 +58,13 @@ class Executable:
         callers = workspace.callers
         for i, tensor in enumerate(tensors):
             callers[i] = address(tensor)
-        for segment in self._segments:
-            segment.run(workspace, tensors, watch)
+        if self._overlaps:
+            workspace.lanes.run(
+                self.program.handoffs, lambda i: self._segments[i].run(workspace, tensors, watch)
+            )
+        else:
+            for segment in self._segments:
+                segment.run(workspace, tensors, watch)
         # After an exception the workspace is dropped, in case anything still runs in it.
         self._engine.release(workspace)
 
@@ -108,7 +123,7 @@ class NativeSegment:
                 if stage.pace.offer is not None:
                     yield stage, int(counters[at]), int(counters[at + 1])
 
-        with watch.segment(readings):
+        with watch.segment(readings, CPU):
             if self._is_long:
                 self._run_aside(workspace, (tensors, counters), lambda: watch.advance(readings()))
             else:
@@ -132,37 +147,52 @@ class NativeSegment:
             raise
 
 
-class NumpySegment:
-    """A run of nodes on the `reference` target, which see the arena through NumPy views."""
+def _link_devices(
+    program: Program, weights: Sequence[Array], engine: Engine
+) -> dict[str, Iterator[Runner]]:
+    """Each target gets all its segments at once, so that it can build their code together."""
+    works: dict[str, list[Work]] = {}
+    for (name, _), handoff in zip(program.segments(), program.handoffs, strict=True):
+        if handoff.work is not None:
+            works.setdefault(name, []).append(handoff.work)
+    setting = Setting(engine.machine, engine.threads)
+    linked = {}
+    for name, own in works.items():
+        with _blaming(name, "could not prepare its kernels"):
+            linked[name] = iter(open_target(name, setting).link(own, weights, engine.cache))
+    return linked
 
-    def __init__(self, groups: Sequence[Group], weights: Sequence[Array]) -> None:
-        self._stages = [stage for group in groups for stage in group.stages]
-        self._weights = weights
+
+@contextmanager
+def _blaming(target: str, what: str) -> Iterator[None]:
+    """Drivers and other packages' targets raise what they like."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise DeviceError(f"the device {target!r} {what}: {error}") from error
+
+
+class DeviceSegment:
+    """A run of nodes on any target but the CPU."""
+
+    def __init__(self, target: str, groups: Sequence[Group], runner: Runner) -> None:
+        self._target, self._runner = target, runner
+        self._stages = [stage for group in groups for stage in group.stages if stage.pace.offer]
 
     def run(self, workspace: Workspace, tensors: Sequence[Array], watch: Watch | None) -> None:
-        spaces = {
-            Space.ARENA: [workspace.arena],
-            Space.CALLER: tensors,
-            Space.WEIGHTS: self._weights,
-        }
+        readings: list[tuple[Stage, int, int]] = []
+        finished = None if watch is None else partial(self._note, watch, readings)
+        with (
+            watch.segment(readings.__iter__, self._target) if watch else nullcontext(),
+            _blaming(self._target, "failed during a run"),
+        ):
+            self._runner(Run((workspace.arena, *tensors), workspace.kept, finished))
 
-        def view(operand: Operand | None) -> Array:
-            assert operand is not None
-            assert operand.layout is not None
-            dtype, shape = operand.layout.dtype, [n or 0 for n in operand.layout.shape]
-            if 0 in shape:
-                return np.empty(shape, dtype)
-            memory = spaces[operand.space][operand.index].reshape(-1).view(UINT8)
-            strides = [(stride or 0) * dtype.itemsize for stride in operand.layout.strides]
-            return np.ndarray(shape, dtype, memory.data, operand.offset, strides)
-
-        for stage in self._stages:
-            done = [(stage, 1, stage.node.output.type.size)]
-            with (
-                np.errstate(all="ignore"),
-                watch.segment(done.__iter__) if watch else nullcontext(),
-            ):
-                try:
-                    view(stage.output)[...] = stage.node.op.evaluate(*map(view, stage.inputs))
-                except InputError as error:
-                    raise InputError(f"node {stage.node.name!r}: {error}") from None
+    def _note(
+        self, watch: Watch, readings: list[tuple[Stage, int, int]], position: int, seconds: float
+    ) -> None:
+        stage = self._stages[position]
+        readings.append((stage, 1 + int(seconds * 1e9), stage.node.output.type.size))
+        watch.advance(readings[-1:])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from math import prod
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fissile.ir.graph import Node
 from fissile.plan.program import Program, Stage
@@ -15,20 +16,34 @@ Readings: TypeAlias = Iterable[tuple[Stage, int, int]]
 """For each stage of a segment: its clock ticks on all threads, and its elements done."""
 
 
+class Span(NamedTuple):
+    """When one segment ran, on the clock of `time.perf_counter`."""
+
+    target: str
+    start: float
+    stop: float
+    stages: tuple[Stage, ...]
+
+
 class Watch:
     def __init__(self, progress: Callable[[float], None] | None = None) -> None:
         """`progress` is told now and then, during a long run, what share of it is done."""
         self.seconds: dict[Node, float] = {}
         """For each step of the last run: its segment's time, shared out by the ticks."""
-        self._progress = progress
+        self.spans: list[Span] = []
+        self._progress, self._lock = progress, threading.Lock()
         self._cycles: dict[Node, float] = {}
         self._shares: dict[Node, float] = {}
 
     def begin(self, program: Program) -> None:
         self._cycles = {s.node: s.pace.offer.cycles for s in program.stages if s.pace.offer}
-        self.seconds, self._shares = {}, {}
+        self.seconds, self.spans, self._shares = {}, [], {}
 
     def advance(self, readings: Readings) -> None:
+        with self._lock:  # each device reports from its own thread
+            self._advance(readings)
+
+    def _advance(self, readings: Readings) -> None:
         for stage, _, elements in readings:
             self._shares[stage.node] = min(elements / max(prod(stage.extents), 1), 1)
         if self._progress is not None:
@@ -36,10 +51,19 @@ class Watch:
             self._progress(done / max(sum(self._cycles.values()), 1))
 
     @contextmanager
-    def segment(self, read: Callable[[], Readings]) -> Iterator[None]:
+    def segment(self, read: Callable[[], Readings], target: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
         elapsed, readings = time.perf_counter() - began, list(read())
         total = max(sum(ticks for _, ticks, _ in readings), 1)
         self.seconds |= {stage.node: elapsed * ticks / total for stage, ticks, _ in readings}
+        self.spans.append(Span(target, began, began + elapsed, tuple(s for s, _, _ in readings)))
         self.advance(readings)
+
+    def steps(self, span: Span) -> Iterator[tuple[Stage, float, float]]:
+        """Each stage with a start and a stop, as if they had run one after another."""
+        start = span.start
+        for stage in span.stages:
+            stop = min(start + self.seconds[stage.node], span.stop)
+            yield stage, start, stop
+            start = stop

@@ -1,15 +1,29 @@
-"""Kernels, by target and op type."""
+"""Targets by name, and their kernels by op type."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, TypeVar
+import importlib
+import pkgutil
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
+import numpy as np
+
+from fissile import targets
+from fissile.errors import DeviceError, InputError
 from fissile.ir.graph import Node
 from fissile.ir.op import Op
-from fissile.ops.elementwise import core_of
+from fissile.ir.types import Array
+from fissile.ops.elementwise import Fused, core_of
+from fissile.plugins import load_plugins
 from fissile.targets.offer import Offer
+from fissile.targets.work import Run, Runner, Store, Work
+
+if TYPE_CHECKING:
+    from fissile.targets.cpu.machine import Machine
 
 Factory: TypeAlias = Callable[[Any], Iterable[Offer]]
 """From a target's own context for one node to what it can offer: nothing, if it does not apply."""
@@ -35,16 +49,121 @@ def factories(target: str, op: Op) -> list[Factory]:
     return [factory for _, factory in sorted(found, key=lambda entry: -entry[0])]
 
 
-class Target(ABC):
-    """A place where nodes run."""
+@dataclass(frozen=True)
+class Setting:
+    """What a target is told of the compilation that opens it."""
+
+    machine: Machine
+    threads: int = 1
+    fixed: bool = True
+    """If false, its code will be wanted again at other sizes."""
+
+
+class Target:
+    """A place where nodes run.
+
+    As it stands, its kernels are given the node, and the `code` that they offer is a function from
+    NumPy arrays (the inputs that are not packed, then the bytes of each weight) to the result.
+    """
 
     name: str
+    """On the class, what kernels are registered for. An instance's may go on: "opencl:1"."""
+    description = ""
+    concurrent: ClassVar[bool] = True
+    """Whether it works beside the CPU. If not, it takes turns with it on the caller's thread."""
+    fuses: ClassVar[bool] = False
+    """Whether elementwise nodes should become the epilogues of its kernels."""
+    automatic: ClassVar[bool] = False
+    """Whether `split="auto"` may use it without its being named."""
 
-    @abstractmethod
+    @classmethod
+    def open(cls, argument: str, setting: Setting) -> Target:
+        """`argument` is what follows the colon of a name. Raises `DeviceError` if it is absent."""
+        if argument:
+            raise DeviceError(f"{cls.name} takes nothing after a colon")
+        return cls()
+
+    @classmethod
+    def present(cls) -> dict[str, str]:
+        """Its devices on this machine, each name with a description."""
+        return {cls.name: cls.description}
+
     def context(self, node: Node) -> object:
         """What this target's factories are given."""
+        return node
 
     def offers(self, node: Node) -> list[Offer]:
         """Every way to run `node` here, the usual choice first."""
-        context = self.context(node)
-        return [offer for factory in factories(self.name, node.op) for offer in factory(context)]
+        context, fused = self.context(node), isinstance(node.op, Fused)
+        found = (o for factory in factories(type(self).name, node.op) for o in factory(context))
+        return [offer for offer in found if offer.epilogue or not fused]
+
+    def cycles(self, offer: Offer) -> float:
+        """How long an offer takes on the whole device, in cycles of the host."""
+        return offer.cycles
+
+    def transfer_cycles(self, nbytes: int) -> float:
+        """To hand a tensor to this target or to take one from it, with the wait."""
+        return 1e5 if self.concurrent else 0
+
+    def link(self, works: Sequence[Work], weights: Sequence[Array], store: Store) -> list[Runner]:
+        """Makes each of a program's segments on this target ready to run."""
+        return [partial(_call_functions, work, weights) for work in works]
+
+
+def _call_functions(work: Work, weights: Sequence[Array], run: Run) -> None:
+    for position, call in enumerate(work.calls):
+        began, function = time.perf_counter(), call.offer.code
+        assert callable(function), "the offer's code is not a function"
+        inputs = [x.view(run.memories, weights) for x in call.inputs if x is not None]
+        try:
+            with np.errstate(all="ignore"):
+                result = function(*inputs, *(weights[i] for i in call.weights))
+                call.output.view(run.memories)[...] = result
+        except InputError as error:
+            raise InputError(f"node {call.node.name!r}: {error}") from None
+        if run.finished is not None:
+            run.finished(position, time.perf_counter() - began)
+
+
+T = TypeVar("T", bound=type[Target])
+_TARGETS: dict[str, type[Target]] = {}
+
+
+def target(kind: T) -> T:
+    """Registers a subclass of `Target` under its `name`."""
+    name = getattr(kind, "name", "")
+    if not name.replace("-", "_").isidentifier():
+        raise InputError(f"a target's name must be one word, not {name!r}")
+    if _TARGETS.setdefault(name, kind) is not kind:
+        raise InputError(f"there is a target called {name!r} already")
+    return kind
+
+
+def all_targets() -> list[type[Target]]:
+    """Each package beside this module registers its own in its `target` module."""
+    for module in pkgutil.iter_modules(targets.__path__):
+        importlib.import_module(f"{targets.__name__}.{module.name}" + ".target" * module.ispkg)
+    load_plugins()
+    return sorted(_TARGETS.values(), key=lambda kind: (kind.concurrent, kind.name))
+
+
+def present_devices() -> dict[str, str]:
+    return {name: text for kind in all_targets() for name, text in kind.present().items()}
+
+
+def open_target(name: str, setting: Setting) -> Target:
+    load_plugins()
+    prefix, _, argument = name.partition(":")
+    if prefix not in _TARGETS:
+        all_targets()
+    why = ""
+    if prefix in _TARGETS:
+        try:
+            opened = _TARGETS[prefix].open(argument, setting)
+        except DeviceError as error:
+            why = f"\n  {error}"
+        else:
+            opened.name = name
+            return opened
+    raise DeviceError(f"there is no device {name!r}; there are {', '.join(present_devices())}{why}")

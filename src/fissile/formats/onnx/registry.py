@@ -17,6 +17,7 @@ from functools import cache, cached_property
 from typing import TypeAlias, TypeVar
 
 from fissile.ir.graph import Value
+from fissile.plugins import load_plugins
 
 NEWEST_OPSET = 29
 MICROSOFT = "com.microsoft"
@@ -86,4 +87,5 @@ def all_rules() -> Mapping[tuple[str, str], Sequence[Rule]]:
     package = importlib.import_module("fissile.formats.onnx.rules")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
+    load_plugins()
     return _RULES

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from fissile.errors import DeviceError
 from fissile.ir.graph import Node
 from fissile.ir.op import Op
 from fissile.ir.types import Array, TensorType
@@ -18,7 +19,7 @@ from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.lowering import can_lower, expression_cycles
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.offer import Offer, Weights
-from fissile.targets.registry import Target
+from fissile.targets.registry import Setting, Target, target
 
 CPU = "cpu"
 Core = TypeVar("Core", bound=Op, covariant=True)
@@ -83,13 +84,28 @@ class Context(Generic[Core]):
         return Weights((constant.key, form), nbytes, lambda: pack(constant.array))
 
 
+@target
 class Cpu(Target):
     name = CPU
+    description = "this processor, with generated kernels"
+    concurrent, fuses, automatic = False, True, True
+    threads = 1
 
     def __init__(self, machine: Machine, fixed: bool = True) -> None:
         self.machine, self.fixed = machine, fixed
         for module in pkgutil.iter_modules(kernels.__path__):
             importlib.import_module(f"{kernels.__name__}.{module.name}")
+
+    @classmethod
+    def open(cls, argument: str, setting: Setting) -> Cpu:
+        if argument:
+            raise DeviceError(f"{CPU} takes nothing after a colon")
+        cpu = cls(setting.machine, setting.fixed)
+        cpu.threads = setting.threads
+        return cpu
+
+    def cycles(self, offer: Offer) -> float:
+        return offer.cycles / self.threads
 
     def context(self, node: Node) -> Context[Op]:
         return Context(node, core_of(node.op), self.machine, self.fixed)
