@@ -1,0 +1,1 @@
+"""Generated OpenCL C, through pyopencl. Only `driver` imports that."""

@@ -1,0 +1,58 @@
+"""What an OpenCL kernel's factory is told of a node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fissile.ir.graph import Node
+from fissile.ir.op import Op
+from fissile.ir.types import TensorType
+from fissile.ops.elementwise import Fused
+from fissile.targets.offer import Axes, Offer, Weights
+from fissile.targets.opencl.profile import Profile
+from fissile.targets.opencl.source import Family, Recipe, Source
+
+OPENCL = "opencl"
+LAUNCH_CYCLES = 3e4
+EFFICIENCY = {Family.TILED: 0.5, Family.SIMPLE: 0.1}
+"""The part of a device's peak that a kernel reaches. It ranks devices, and predicts no times."""
+MACS_PER_BYTE = 4
+
+Core = TypeVar("Core", bound=Op, covariant=True)
+
+
+@dataclass(frozen=True)
+class Context(Generic[Core]):
+    node: Node
+    op: Core
+    """The node's op without its epilogue."""
+    profile: Profile
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        """Of the core's inputs."""
+        op = self.node.op
+        return self.node.types[: op.arity] if isinstance(op, Fused) else self.node.types
+
+    @property
+    def result(self) -> TensorType:
+        """Before the epilogue."""
+        return self.op.infer(*self.types)
+
+    def offer(
+        self,
+        name: str,
+        write: Callable[[Source], None],
+        family: Family = Family.SIMPLE,
+        weights: tuple[Weights, ...] = (),
+        packed: frozenset[int] = frozenset(),
+    ) -> Offer:
+        """A kernel computes its node whole, in one launch."""
+        node = self.node
+        moved = sum(x.type.nbytes for x in (*node.inputs, node.output))
+        work = node.macs / EFFICIENCY[family] + MACS_PER_BYTE * moved
+        cycles = LAUNCH_CYCLES + work / self.profile.macs_per_cycle
+        granule = (0,) * node.output.rank
+        return Offer(name, Recipe(write, family), cycles, granule, Axes(), weights, packed)

@@ -1,0 +1,196 @@
+"""One OpenCL device: its queue, its buffers and its compiled kernels."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pyopencl as cl
+
+from fissile.errors import DeviceError
+from fissile.ir.types import INT32, Array
+from fissile.targets.opencl.profile import Profile
+from fissile.targets.opencl.source import NAME, Family, preamble
+
+COPY_VARIABLE = "FISSILE_OPENCL_COPY"
+HOST_MEGAHERTZ = 3000
+
+
+@dataclass(eq=False)
+class Held:
+    """A driver's object, for as long as a plan uses it, with what must outlive it."""
+
+    handle: Any
+    source: object = None
+
+
+@cache
+def devices() -> Sequence[Device]:
+    """Those that can compile, GPUs first."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return ()
+    found = []
+    for platform in platforms:
+        try:
+            found += [
+                Device(d)
+                for d in platform.get_devices()
+                if d.available and d.compiler_available and d.endian_little
+            ]
+        except cl.Error:  # one broken driver must not hide the others
+            continue
+    return sorted(found, key=lambda device: device.profile.is_processor)
+
+
+class Device:
+    def __init__(self, handle: Any) -> None:
+        self._handle, self._process = handle, os.getpid()
+        units, is_processor = handle.max_compute_units, bool(handle.type & cl.device_type.CPU)
+        lanes = min(max(handle.native_vector_width_float, 4), 16) if is_processor else 4
+        self.profile = Profile(
+            is_processor,
+            lanes,
+            registers=(30 if lanes == 16 else 15) if is_processor else 12,
+            doubles="cl_khr_fp64" in handle.extensions,
+            macs_per_cycle=units * (2 * lanes if is_processor else 64) * _pace(handle),
+        )
+        self.description = (
+            f"{handle.name.strip()}, {units} compute unit{'s' * (units != 1)} "
+            f"({handle.platform.name.strip()} {handle.driver_version.strip()})"
+        )
+        self.lock = threading.RLock()
+        """A kernel's arguments belong to whoever holds this."""
+        self.group_sizes: dict[Family, int] = {}
+        self._kernels: WeakValueDictionary[str, Held] = WeakValueDictionary()
+        self._constants: WeakValueDictionary[tuple[int, bool], Held] = WeakValueDictionary()
+
+    def check_process(self) -> None:
+        """A driver's threads do not survive a fork, and waiting for them would never end."""
+        if os.getpid() != self._process:
+            raise DeviceError(
+                "OpenCL cannot be used in a process that was forked after it had started\n"
+                '  start workers with multiprocessing\'s "spawn" or "forkserver" method'
+            )
+
+    @cached_property
+    def queue(self) -> Any:
+        timed = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(cl.Context([self._handle]), properties=timed)
+
+    def shares_memory(self) -> bool:
+        """Whether kernels can work in the host's own arrays while the host does."""
+        self.check_process()
+        with self.lock:
+            return os.environ.get(COPY_VARIABLE, "0") in ("", "0") and self._is_coherent
+
+    @cached_property
+    def _is_coherent(self) -> bool:
+        # OpenCL lets a driver copy host memory behind the scenes, so the only proof is a trial.
+        if not (self.profile.is_processor or self._has_fine_grained_memory()):
+            return False
+        (kernel,) = self.build(
+            [f"__kernel void {NAME}(__global int* cell) {{ cell[1] = cell[0]; }}"]
+        )
+        cells = np.zeros(3, INT32)[1:]
+        buffer = self.wrap(cells)
+        kernel.handle.set_arg(0, buffer)
+        for mark in (1, 2):
+            cells[0] = mark
+            self.launch(kernel, 1, 1).wait()
+            if cells[1] != mark:
+                return False
+        return True
+
+    def _has_fine_grained_memory(self) -> bool:
+        try:
+            wanted = cl.device_svm_capabilities.FINE_GRAIN_BUFFER
+            return bool(self._handle.host_unified_memory and self._handle.svm_capabilities & wanted)
+        except (cl.Error, AttributeError):
+            return False
+
+    def wrap(self, array: Array) -> Any:
+        access = cl.mem_flags.READ_WRITE if array.flags.writeable else cl.mem_flags.READ_ONLY
+        return cl.Buffer(self.queue.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=array)
+
+    def allocate(self, nbytes: int) -> Any:
+        return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, nbytes)
+
+    def constant(self, array: Array, shared: bool) -> Held:
+        """Plans that share packed weights share their buffer."""
+        held = self._constants.get((id(array), shared))
+        if held is None:
+            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+            buffer = (
+                self.wrap(array) if shared else cl.Buffer(self.queue.context, flags, hostbuf=array)
+            )
+            held = self._constants[id(array), shared] = Held(buffer, array)
+        return held
+
+    def build(self, texts: Sequence[str]) -> list[Held]:
+        """Those that are new make one program, since each program has a fixed cost."""
+        names = ["k" + hashlib.sha256(text.encode()).hexdigest()[:24] for text in texts]
+        found = {name: held for name in names if (held := self._kernels.get(name))}
+        if new := {
+            n: t.replace(NAME, n) for n, t in zip(names, texts, strict=True) if n not in found
+        }:
+            options = ["-w"]
+            if self._handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+                options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+            source = preamble(self.profile) + "\n".join(new.values())
+            program = cl.Program(self.queue.context, source).build(options)
+            for name in new:
+                found[name] = self._kernels[name] = Held(cl.Kernel(program, name), program)
+        return [found[name] for name in names]
+
+    def largest_group(self, kernel: Held) -> int:
+        info = cl.kernel_work_group_info.WORK_GROUP_SIZE
+        most = kernel.handle.get_work_group_info(info, self._handle)
+        return int(min(most, self._handle.max_work_item_sizes[0]))
+
+    def launch(self, kernel: Held, items: int, group: int) -> Any:
+        padded = -(-items // group) * group
+        return cl.enqueue_nd_range_kernel(self.queue, kernel.handle, (padded,), (group,))
+
+    def move(self, buffer: Any, host: Array, upload: bool, offset: int, *rows: int) -> Any:
+        """Copies the same bytes of both. `rows` is their length, their number and their pitch."""
+        length, count, pitch = rows
+        if count == 1:
+            part = host[offset : offset + length]
+            if upload:
+                return cl.enqueue_copy(
+                    self.queue, buffer, part, dst_offset=offset, is_blocking=False
+                )
+            return cl.enqueue_copy(self.queue, part, buffer, src_offset=offset, is_blocking=False)
+        origin = (offset % pitch, offset // pitch)
+        return cl.enqueue_copy(
+            self.queue,
+            *((buffer, host) if upload else (host, buffer)),
+            buffer_origin=origin,
+            host_origin=origin,
+            region=(length, count),
+            buffer_pitches=(pitch,),
+            host_pitches=(pitch,),
+            is_blocking=False,
+        )
+
+    def wait(self, events: Sequence[Any]) -> None:
+        """Raises if any of them failed."""
+        self.queue.flush()
+        events[-1].wait()
+        for event in events:
+            if (status := event.command_execution_status) < 0:
+                raise DeviceError(f"{self.description} failed during a run, with status {status}")
+
+
+def _pace(handle: Any) -> float:
+    """Some drivers report a clock of a few megahertz."""
+    return float(max(handle.max_clock_frequency, 500) / HOST_MEGAHERTZ)

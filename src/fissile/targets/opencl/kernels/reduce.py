@@ -1,0 +1,89 @@
+"""Reductions: a work item for each vector of results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from math import isqrt
+
+from fissile.ir.types import INT64
+from fissile.ops.expression import Expr, argument, call
+from fissile.ops.pool import highest, lowest
+from fissile.ops.reduce import COMBINE, Reduce, Reduction
+from fissile.targets.offer import Offer
+from fissile.targets.opencl.context import OPENCL, Context
+from fissile.targets.opencl.lowering import c_number, c_type, can_lower, choose
+from fissile.targets.opencl.source import Index, Source, Vector
+from fissile.targets.registry import kernel
+
+ONE_CHUNK = 1024
+"""More elements are folded in chunks, so that a sum's rounding errors do not pile up."""
+
+
+@kernel(OPENCL, Reduce)
+def reduce(context: Context[Reduce]) -> Iterator[Offer]:
+    op, name = context.op, f"reduce {context.op.kind.name.lower()}"
+    if op.kind.gives_index:
+        yield context.offer(name, partial(_find, context))
+    elif can_lower(_combine(context), context.profile):
+        yield context.offer(name, partial(_fold, context))
+
+
+def _combine(context: Context[Reduce]) -> Expr:
+    dtype = context.result.dtype
+    return call(COMBINE[context.op.kind], argument(0, dtype), argument(1, dtype))
+
+
+def _results(context: Context[Reduce], code: Source) -> tuple[Vector, list[int]]:
+    """This work item's results, and the input's axis for each of the output's."""
+    op, (x,) = context.op, context.types
+    axes = [a for a in range(x.rank) if op.keep_dims or a not in op.axes]
+    dense = [i for i, a in enumerate(axes) if code.input(0).strides[a] == 1]
+    return code.each_vector(dense), axes
+
+
+def _element(
+    context: Context[Reduce], code: Source, where: Vector, axes: list[int], number: str
+) -> str:
+    (x,), at = context.types, dict[int, Index](zip(axes, where.at, strict=True))
+    for axis in (a for a in reversed(x.order) if a in context.op.axes):
+        at[axis], number = f"{number} % {x.shape[axis]}", f"{number} / {x.shape[axis]}"
+    along = None if where.axis is None else axes[where.axis]
+    return code.load(code.input(0), Vector(tuple(at[a] for a in range(x.rank)), along, where.lanes))
+
+
+def _fold(context: Context[Reduce], code: Source) -> None:
+    kind, dtype, count = context.op.kind, context.result.dtype, context.op.count(*context.types)
+    (where, axes), value = _results(context, code), argument(0, dtype)
+    empty = {Reduction.PRODUCT: 1, Reduction.MIN: highest(dtype), Reduction.MAX: lowest(dtype)}
+    vector, nothing = c_type(dtype, where.lanes), c_number(empty.get(kind, 0), dtype, where.lanes)
+
+    def apply(body: Expr, *operands: str) -> str:
+        return code.compute(body, where.lanes, operands.__getitem__)
+
+    chunk, total = count if count <= ONE_CHUNK else isqrt(count), code.let(vector, nothing)
+    with code.loop(-(-count // chunk)) as outer:
+        part, first = code.let(vector, nothing), code.index(f"{outer} * {chunk}")
+        with code.loop(code.index(f"min({count} - {first}, (position){chunk})")) as inner:
+            element = _element(context, code, where, axes, f"({first} + {inner})")
+            if kind is Reduction.SUM_SQUARES:
+                element = apply(value * value, element)
+            code.line(f"{part} = {apply(_combine(context), part, element)};")
+        code.line(f"{total} = {apply(_combine(context), total, part)};")
+    code.finish(apply(value / count, total) if kind is Reduction.MEAN else total, where)
+
+
+def _find(context: Context[Reduce], code: Source) -> None:
+    op, (x,), (where, axes) = context.op, context.types, _results(context, code)
+    lanes, count = where.lanes, op.count(x)
+    best = _element(context, code, where, axes, str(count - 1 if op.last else 0))
+    found = code.let(c_type(INT64, lanes), count - 1 if op.last else 0)
+    with code.loop(count) as step:
+        at = code.index(f"{count - 1} - {step}" if op.last else step)
+        element = _element(context, code, where, axes, at)
+        beats = f"{element} {'<' if op.kind is Reduction.ARGMIN else '>'} {best}"
+        wins = f"({beats}) | (({element} != {element}) & ({best} == {best}))"
+        here = code.let(c_type(INT64, lanes), at)
+        code.line(f"{found} = {choose(wins, here, found, INT64, lanes)};")
+        code.line(f"{best} = {choose(wins, element, best, x.dtype, lanes)};")
+    code.finish(found, where)

@@ -1,0 +1,249 @@
+"""Writes one kernel. Its text holds numbers and generated names only, and nothing from a model.
+
+Offsets, and whatever changes with an image's height, are arguments. So layers that are alike share
+their code, and so do the pieces of every split along the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from fissile.ir.types import UINT8, DType, Shape
+from fissile.ops.elementwise import Fused
+from fissile.ops.expression import Expr
+from fissile.targets.opencl.lowering import Lowering, c_type
+from fissile.targets.opencl.profile import Profile
+from fissile.targets.work import Call, Place
+
+Index: TypeAlias = str | int
+NAME = "KERNEL"
+"""Stands for the kernel's name, which its text decides."""
+
+
+class Family(Enum):
+    """Kernels that share a work-group size."""
+
+    TILED = "tiled"
+    SIMPLE = "simple"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The `code` of an OpenCL offer."""
+
+    write: Callable[[Source], None]
+    family: Family = Family.SIMPLE
+
+
+class Tensor(NamedTuple):
+    pointer: str
+    dtype: DType
+    shape: Shape
+    strides: tuple[Index, ...]
+
+    def offset(self, indices: Sequence[Index]) -> str:
+        pairs = zip(indices, self.strides, strict=True)
+        return " + ".join(f"({i}) * {s}" for i, s in pairs if i != 0 and s != 0) or "0"
+
+
+class Vector(NamedTuple):
+    """`lanes` elements of a tensor, from `at` along `axis`."""
+
+    at: tuple[Index, ...]
+    axis: int | None
+    lanes: int
+
+    def moved(self, axis: int, index: Index) -> Vector:
+        return self._replace(at=(*self.at[:axis], index, *self.at[axis + 1 :]))
+
+
+class Source:
+    def __init__(self, call: Call, profile: Profile) -> None:
+        self.node, self.profile, self._call = call.node, profile, call
+        self.places: list[Place] = []
+        self.numbers: list[int] = []
+        """The arguments: a buffer for each place, and then these."""
+        self.items = 0
+        self._lines: list[str] = []
+        self._tables: dict[tuple[bytes, DType], str] = {}
+        self._depth, self._names = 1, 0
+        places = [x for x in (*call.inputs, call.output) if x is not None]
+        self._is_wide = profile.is_processor or max(x.bounds[1] for x in places) >= 2**30
+        self._inputs = [None if x is None else self._tensor(x) for x in call.inputs]
+        self.output = self._tensor(call.output, "")
+
+    def input(self, position: int) -> Tensor:
+        tensor = self._inputs[position]
+        assert tensor is not None, "the input is packed"
+        return tensor
+
+    def weights(self, position: int, dtype: DType) -> str:
+        return self._pointer(Place(self._call.weights[position], 0, dtype, (), (), True), "const ")
+
+    def _pointer(self, place: Place, qualifier: str) -> str:
+        kind = f"__global {qualifier}{c_type(place.dtype)}*"
+        self.places.append(place)
+        self.numbers.append(place.offset)
+        return self.let(kind, f"({kind})(b{len(self.places) - 1} + n{len(self.numbers) - 1})")
+
+    def _tensor(self, place: Place, qualifier: str = "const ") -> Tensor:
+        row = abs(place.strides[2]) if len(place.shape) == 4 else 0
+        strides = tuple(self.given(s) if abs(s) > row > 0 else s for s in place.strides)
+        return Tensor(self._pointer(place, qualifier), place.dtype, place.shape, strides)
+
+    def given(self, number: int) -> str:
+        """A number that comes as an argument."""
+        self.numbers.append(number)
+        return self.index(f"n{len(self.numbers) - 1}")
+
+    def along(self, axis: int, number: int) -> Index:
+        """A size or a padding on one of the output's axes."""
+        return self.given(number) if axis == 2 and len(self.output.shape) == 4 else number
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    def _fresh(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+    def let(self, kind: str, value: Index) -> str:
+        name = self._fresh()
+        self.line(f"{kind} {name} = {value};")
+        return name
+
+    def index(self, value: Index) -> str:
+        return self.let("position", value)
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.line(head + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    @contextmanager
+    def loop(self, count: Index, unrolled: bool | None = None) -> Iterator[str]:
+        name = self._fresh()
+        if unrolled is not None:
+            self.line("#pragma unroll" + ("" if unrolled else " 1"))
+        with self.block(f"for (position {name} = 0; {name} < {count}; {name}++)"):
+            yield name
+
+    def grid(self, counts: Sequence[tuple[int, int | None]]) -> list[Index]:
+        """A work item for each combination. Each count comes with its axis, the outermost first."""
+        self.items = prod(count for count, _ in counts)
+        rest = self.let("unsigned_position", "get_global_id(0)")
+        self.line(f"if ({rest} >= {self.given(self.items)}) return;")
+        found: list[Index] = [0] * len(counts)
+        moving = [i for i, (count, _) in enumerate(counts) if count > 1]
+        for i in reversed(moving):
+            count, axis = counts[i]
+            if i == moving[0]:
+                found[i] = self.index(rest)
+                break
+            narrow = "uint" if self.items < 2**31 else "ulong"
+            size = f"({narrow}){count if axis is None else self.along(axis, count)}"
+            found[i] = self.index(f"({narrow}){rest} % {size}")
+            rest = self.let("unsigned_position", f"({narrow}){rest} / {size}")
+        return found
+
+    def each_vector(self, axes: Sequence[int] | None = None) -> Vector:
+        """A work item for each vector of the output, along the closest-packed of `axes`."""
+        shape, strides = self.output.shape, self._call.output.strides
+        order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+        usable = [a for a in order if shape[a] > 1 and (axes is None or a in axes)]
+        axis = usable[-1] if usable else None
+        lanes = 1 if axis is None else self.profile.lanes_for(shape[axis])
+        counts = [(-(-shape[a] // (lanes if a == axis else 1)), a) for a in order]
+        found = dict(zip(order, self.grid(counts), strict=True))
+        if axis is not None:
+            found[axis] = self.start(found[axis], lanes, shape[axis])
+        return Vector(tuple(found[a] for a in range(len(shape))), axis, lanes)
+
+    def start(self, number: Index, size: int, extent: int) -> Index:
+        """Where a run of `size` begins. The last moves back to fit, and repeats some results."""
+        first = f"({number}) * {size}"
+        last = extent - size
+        return self.index(f"{first} < {last} ? {first} : {last}" if extent % size else first)
+
+    def read(self, pointer: str, dtype: DType, lanes: int, step: Index = 1) -> str:
+        kind = c_type(dtype, lanes)
+        if lanes == 1 or step == 0:
+            return f"(({kind})(*({pointer})))"
+        if step == 1:
+            return f"vload3(0, {pointer})" if lanes == 3 else f"LOAD({kind}, {lanes}, {pointer})"
+        first = self.let(f"__global const {c_type(dtype)}*", pointer)
+        return f"(({kind})({', '.join(f'{first}[{i} * {step}]' for i in range(lanes))}))"
+
+    def load(self, tensor: Tensor, where: Vector) -> str:
+        step = 0 if where.axis is None else tensor.strides[where.axis]
+        pointer = f"{tensor.pointer} + {tensor.offset(where.at)}"
+        value = self.read(pointer, tensor.dtype, where.lanes, step)
+        return self.let(c_type(tensor.dtype, where.lanes), value)
+
+    def compute(self, body: Expr, lanes: int, argument: Callable[[int], str]) -> str:
+        return Lowering(lanes, self.let, self._table).lower(body, argument)
+
+    def _table(self, contents: bytes, dtype: DType) -> str:
+        return self._tables.setdefault((contents, dtype), f"{NAME}_{len(self._tables)}")
+
+    def finish(self, result: str, where: Vector) -> None:
+        """Applies the node's epilogue to its core's result, and stores that."""
+        op, out, lanes = self.node.op, self.output, where.lanes
+        if isinstance(op, Fused):
+            inner = result
+            result = self.compute(
+                op.epilogue.body,
+                lanes,
+                lambda i: self.load(self.input(op.arity + i - 1), where) if i else inner,
+            )
+        kind = c_type(out.dtype, lanes)
+        value = self.let(kind, result)
+        to = self.let(f"__global {c_type(out.dtype)}*", f"{out.pointer} + {out.offset(where.at)}")
+        if lanes == 1 or where.axis is None:
+            self.line(f"*{to} = {value};")
+        elif (step := out.strides[where.axis]) == 1 and lanes != 3:
+            self.line(f"STORE({kind}, {lanes}, {to}, {value});")
+        else:
+            self.line(" ".join(f"{to}[{i} * {step}] = {value}.s{i:x};" for i in range(lanes)))
+
+    def text(self) -> str:
+        buffers = (f"__global {c_type(UINT8)}* b{i}" for i in range(len(self.places)))
+        numbers = (f"long n{i}" for i in range(len(self.numbers)))
+        position = "long" if self._is_wide else "int"
+        tables = []
+        for (contents, dtype), name in self._tables.items():
+            bits = np.frombuffer(contents, f"u{dtype.itemsize}")
+            entries = ", ".join(map(hex, bits.tolist()))
+            tables.append(f"__constant {c_type(bits.dtype)} {name}[] = {{{entries}}};")
+        head = f"__kernel void {NAME}({', '.join((*buffers, *numbers))}) {{"
+        types = f"  typedef {position} position; typedef u{position} unsigned_position;"
+        return "\n".join([*tables, head, types, *self._lines, "}\n"])
+
+
+def preamble(profile: Profile) -> str:
+    """What kernels rely on. Only a sum of products may fuse its two roundings."""
+    lines = ["#pragma OPENCL FP_CONTRACT OFF"]
+    if profile.doubles:
+        lines.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
+    # A processor's library may spell `vload` element by element.
+    lines += [
+        f"#if defined(__clang__) && {int(profile.is_processor)}",
+        "#define UNALIGNED(T) struct __attribute__((packed, may_alias)) { T value; }",
+        "#define LOAD(T, N, p) (((__global const UNALIGNED(T)*)(p))->value)",
+        "#define STORE(T, N, p, v) ((__global UNALIGNED(T)*)(p))->value = (v)",
+        "#else",
+        "#define LOAD(T, N, p) vload##N(0, p)",
+        "#define STORE(T, N, p, v) vstore##N(v, 0, p)",
+        "#endif\n",
+    ]
+    return "\n".join(lines)

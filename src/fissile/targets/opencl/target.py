@@ -1,0 +1,81 @@
+"""The target itself. "opencl" is the first GPU or else the first device, and "opencl:N" any."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fissile.errors import DeviceError
+from fissile.ir.graph import Node
+from fissile.ir.op import Op
+from fissile.ir.types import Array
+from fissile.ops.elementwise import Fused, core_of
+from fissile.targets.offer import Offer
+from fissile.targets.opencl import kernels
+from fissile.targets.opencl.context import OPENCL, Context
+from fissile.targets.opencl.lowering import can_lower, has_type
+from fissile.targets.registry import Setting, Target, target
+from fissile.targets.work import Runner, Store, Work
+
+if TYPE_CHECKING:
+    from fissile.targets.opencl.driver import Device
+
+WAIT_CYCLES, CYCLES_PER_BYTE = 1.5e5, 0.4
+
+
+def _devices() -> Sequence[Device]:
+    try:
+        from fissile.targets.opencl.driver import devices
+    except ImportError as error:
+        raise DeviceError(f"it needs pyopencl: pip install 'fissile[opencl]' ({error})") from None
+    return devices()
+
+
+@target
+class OpenCL(Target):
+    name = OPENCL
+    fuses = automatic = True
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.description = device, device.description
+        for module in pkgutil.iter_modules(kernels.__path__):
+            importlib.import_module(f"{kernels.__name__}.{module.name}")
+
+    @classmethod
+    def open(cls, argument: str, setting: Setting) -> OpenCL:
+        found = _devices()
+        if not found:
+            raise DeviceError("no OpenCL driver offers a device; Debian has pocl-opencl-icd")
+        numbers = {str(i): device for i, device in enumerate(found)}
+        if (device := numbers.get(argument or "0")) is None:
+            raise DeviceError(f"OpenCL's devices are numbered from 0 to {len(found) - 1}")
+        return cls(device)
+
+    @classmethod
+    def present(cls) -> dict[str, str]:
+        try:
+            found = _devices()
+        except DeviceError:
+            return {}
+        return {f"{OPENCL}:{i}" if i else OPENCL: d.description for i, d in enumerate(found)}
+
+    def context(self, node: Node) -> Context[Op]:
+        return Context(node, core_of(node.op), self.device.profile)
+
+    def offers(self, node: Node) -> list[Offer]:
+        profile = self.device.profile
+        if not all(has_type(x.dtype, profile) and x.type.size for x in (*node.inputs, node.output)):
+            return []
+        if isinstance(node.op, Fused) and not can_lower(node.op.epilogue.body, profile):
+            return []
+        return super().offers(node)
+
+    def transfer_cycles(self, nbytes: int) -> float:
+        return WAIT_CYCLES + (0 if self.device.shares_memory() else CYCLES_PER_BYTE * nbytes)
+
+    def link(self, works: Sequence[Work], weights: Sequence[Array], store: Store) -> list[Runner]:
+        from fissile.targets.opencl.segment import link
+
+        return link(self.device, works, weights, store)
