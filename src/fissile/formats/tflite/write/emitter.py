@@ -6,6 +6,7 @@ understood, and a RESHAPE or TRANSPOSE is added when an operator needs another s
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -135,7 +136,10 @@ class Emitter:
         if x.type.size and not same_layout(x.shape, stored, order):
             perm = [stored.index(axis) for axis in order]
             tensor = self.transpose(tensor, permuted(x.shape, stored), perm)
-        return self.retyped(tensor, shape, scales)
+        result = self.retyped(tensor, shape, scales)
+        if result is not tensor and not result.name and shape == permuted(x.shape, order):
+            result.name = file_name(x)
+        return result
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return self.retyped(x, tuple(shape), x.quantization)
@@ -166,6 +170,13 @@ class Emitter:
                 "TRANSPOSE", source, [integers(perm)], permuted(shape, perm)
             )
         return self._known[key]
+
+
+def file_name(x: Value) -> str:
+    """A reader calls a TFLite operator's result NAME/op until it is transposed to channels-last."""
+    node = x.producer
+    inner = node and re.fullmatch(rf"(.*)/{node.op.name.lower()}(~\d+)?", x.name)
+    return inner[1] if node and inner and inner[1] in node.names else x.name
 
 
 def scales_of(x: Value, order: Order) -> Quantization | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from fissile.formats.tflite.write.emitter import (
     Placed,
     Tensor,
     constant,
+    file_name,
     integers,
     rule_for,
     scales_of,
@@ -122,14 +122,8 @@ def _write(out: Emitter, node: Node) -> Placed:
                 raise UnsupportedError(f"TFLite has no builtin form of {node.op.name}")
             placed = writer(out, node, node.op)
     if placed.tensor.producer in out.operators[first:]:
-        placed.tensor.name = _file_name(node)
+        placed.tensor.name = file_name(y)
     return placed
-
-
-def _file_name(node: Node) -> str:
-    """A reader calls a TFLite operator's result NAME/op until it is transposed to channels-last."""
-    inner = re.fullmatch(rf"(.*)/{node.op.name.lower()}(~\d+)?", node.output.name)
-    return inner[1] if inner and inner[1] in node.names else node.output.name
 
 
 def _output(

@@ -144,11 +144,17 @@ def _conv(layer: Layer, op: Convolution, x: Tensor, w: Value, shape: Shape) -> T
     options = window_options(op, dilated=True) | {"padding": padding}
     if w.rank == 5:
         return layer.op("CONV_3D", [x, out.fetch(w, (2, 3, 4, 1, 0))], shape, **options)
-    if w.shape[1] > 1 or (op.groups == 1 and not layer.is_asymmetric):
+    if w.shape[1] > 1 or not (op.groups > 1 or layer.is_asymmetric or _has_filters_last(w)):
         return layer.op("CONV_2D", [x, layer.weights(image(out, w), 0)], shape, **options)
     taps = layer.weights(out.fetch(w, (*range(1, w.rank), 0), (1, *kernel, w.shape[0])), 3)
     options["depth_multiplier"] = w.shape[0] // op.groups
     return layer.op("DEPTHWISE_CONV_2D", [x, taps], shape, **options)
+
+
+def _has_filters_last(w: Value) -> bool:
+    """With one input channel both operators fit, so the weights keep the form that they came in."""
+    is_spread = w.constant is not None and 1 < w.shape[0] < w.type.size
+    return is_spread and w.array.strides[0] == w.dtype.itemsize
 
 
 def _transposed_conv(layer: Layer, op: Convolution, x: Tensor, w: Value, shape: Shape) -> Tensor:
