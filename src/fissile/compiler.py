@@ -14,13 +14,16 @@ from fissile.passes.hints import apply_hints
 from fissile.passes.layout import assign_layouts
 from fissile.passes.quantized import fold_quantization
 from fissile.passes.row_partials import fold_rows_first
+from fissile.passes.signedness import prefer_signedness
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
 from fissile.plan.cost import Resources
 from fissile.plan.placement import Placement, Placer
 from fissile.plan.planner import make_program
+from fissile.plan.precedents import Precedents
 from fissile.plan.program import Program
 from fissile.plan.storage import is_alias
+from fissile.targets.cpu.dot import preferred_bytes
 from fissile.targets.cpu.layouts import demands
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.target import CPU
@@ -57,6 +60,7 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     graph = fuse(graph, takes_epilogue)
     # An epilogue that has no kernel must not take its convolution along to the reference target.
     graph = decompose(graph, lambda node: not isinstance(node.op, Fused) or placer.runs_whole(node))
+    graph = prefer_signedness(graph, preferred_bytes(machine))
     return assign_layouts(graph, demands)
 
 
@@ -65,6 +69,7 @@ def plan(
     options: Options,
     machine: Machine,
     symbolic: Mapping[str, frozenset[int]] | None = None,
+    precedents: Precedents | None = None,
 ) -> Program:
     """`graph` is optimised. The code will not depend on the sizes of the `symbolic` input axes."""
     placers = {
@@ -84,4 +89,5 @@ def plan(
         Resources(options.threads, machine.l2, options.recompute),
         options.memory,
         symbolic,
+        precedents,
     )

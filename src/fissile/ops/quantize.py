@@ -69,6 +69,24 @@ class Grid:
         return (steps + self.zero).clip(self.low, self.high).cast(self.dtype)
 
 
+def flipped(x: Expr) -> Expr:
+    """A byte of the other signedness: an int8 plus 128, or a uint8 less 128."""
+    if (original := unflipped(x)) is not None:
+        return original
+    return call(Fn.XOR, x.cast(np.uint8), 128).cast(np.int8 if x.dtype.kind == "u" else np.uint8)
+
+
+def unflipped(x: Expr) -> Expr | None:
+    """What `flipped` was given."""
+    toggled = x.operands[0] if x.fn is Fn.CAST and x.dtype == np.int8 else x
+    if toggled.fn is not Fn.XOR or toggled.operands[1] != literal(128, np.uint8):
+        return None
+    inner = toggled.operands[0]
+    if toggled is not x:
+        return inner
+    return inner.operands[0] if inner.fn is Fn.CAST and inner.operands[0].dtype == np.int8 else None
+
+
 def match_store(node: Node) -> tuple[Expr, Grid] | None:
     """The operand and the grid of a `Map` that ends in `Grid.store`."""
     scales = node.output.type.quantization

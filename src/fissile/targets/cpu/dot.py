@@ -49,6 +49,8 @@ class Dot:
         if x.itemsize == w.itemsize == 1:
             if machine.trusts("dotprod") and machine.is_arm64:
                 return Dot(Instruction.SDOT, 4, INT8, INT8, INT32)
+            if machine.trusts("simd128"):
+                return Dot(Instruction.MADD, 4, INT8, INT8, INT32)
             if packs(machine):
                 narrow = machine.trusts("avxvnni") and machine.lanes < 16
                 has_dot = narrow or machine.trusts("avx512vnni")
@@ -102,13 +104,14 @@ class Dot:
             case Instruction.SDOT:
                 return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", INT32, 4, total, *x, *w)
             case Instruction.MADD:
+                name = "llvm.wasm.dot" if code.machine.is_wasm else f"llvm.x86.{_MADD[lanes]}"
                 for pair in zip(x, w, strict=True):
-                    total = total + code.call(f"llvm.x86.{_MADD[lanes]}", INT32, lanes, *pair)
+                    total = total + code.call(name, INT32, lanes, *pair)
                 return total
         return total + (x[0] * w[0]).to(self.sums)
 
     def stored(self, weights: Array, zero: int) -> tuple[int, int]:
-        """What to take off weights so that they fit their signed type, and what `zero` then lacks."""
+        """What to take off weights to fit their signed type, and what they then lack."""
         limits = np.iinfo(self.weights)
         offset = int(np.iinfo(weights.dtype).min - limits.min)
         if (
@@ -117,6 +120,12 @@ class Dot:
         ):
             offset = zero
         return offset, offset - zero
+
+
+def preferred_bytes(machine: Machine) -> DType | None:
+    """The type of activation that needs no flipping, if there is only one."""
+    dot = Dot.choose(machine, INT8, INT8)
+    return None if dot.instruction is Instruction.PLAIN else dot.elements
 
 
 def is_narrow(*dtypes: DType) -> bool:

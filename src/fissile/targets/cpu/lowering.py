@@ -14,6 +14,7 @@ from fissile.ops.expression import Expr, Fn
 from fissile.targets.cpu import maths, quantized
 from fissile.targets.cpu.dsl import Code, Val, Variable, maximum, minimum, select
 from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.tabulate import shortened
 
 Rules: TypeAlias = dict[Fn, Callable[..., Val]]
 
@@ -217,6 +218,7 @@ def expression_cycles(body: Expr) -> float:
 def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) -> Val:
     """`argument` gives the value of each argument that `body` uses, once."""
     known: dict[Expr, Val] = {}
+    body = shortened(body, lanes == 1 or (lanes >= 8 and quantized.permutes(code.machine)))
     for node in body.walk():
         if node.fn is Fn.ARGUMENT:
             known[node] = argument(node.value)
@@ -228,7 +230,8 @@ def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) ->
                 known[x].to(FLOAT32) if x.dtype == FLOAT16 else known[x] for x in node.operands
             ]
             known[node] = _apply(node, operands).to(node.dtype)
-    return known[body]
+    packed = quantized.packed_store(body, known)
+    return known[body] if packed is None else packed
 
 
 def _number(node: Expr) -> float | None:

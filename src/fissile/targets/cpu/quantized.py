@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from fissile.ir.types import INT8, INT16, INT32, INT64, UINT8, DType
 from fissile.ops.expression import Expr, Fn
+from fissile.ops.quantize import unflipped
+from fissile.targets.cpu import micro
 from fissile.targets.cpu.dsl import Code, Pointer, Val, maximum, minimum, select
 from fissile.targets.cpu.machine import Machine
 
@@ -63,6 +65,8 @@ def rescale_down(x: Val, multiplier: Val, right: Val, signed: bool = True) -> Va
 
     Unless it is `signed`, a negative `x` gives some result that is not positive.
     """
+    if x.lanes == 4 and micro.has_helium(x.code.machine):
+        return micro.rescale_down(x, multiplier, right, signed)
     return _high_halves(x, multiplier, right, signed) >> (right - 1)
 
 
@@ -131,6 +135,10 @@ class Saturation:
     @staticmethod
     def match(node: Expr) -> tuple[Expr, Saturation] | None:
         """The steps, too, if `node` is such a store."""
+        if (original := unflipped(node)) is not None and (found := Saturation.match(original)):
+            ends, shift = found[1], 128 if node.dtype == UINT8 else -128
+            moved = (number + shift for number in (ends.zero, ends.low, ends.high))
+            return found[0], Saturation(node.dtype, *moved)
         if node.fn is not Fn.CAST or node.dtype not in (INT8, UINT8):
             return None
         part, limits = node.operands[0], np.iinfo(node.dtype)
@@ -179,6 +187,23 @@ class Saturation:
             .shuffle(np.argsort(weave(lanes)[::4]).tolist())
             .bits_as(self.dtype)
         )
+
+
+def packed_store(body: Expr, known: Mapping[Expr, Val]) -> Val | None:
+    """The value of a store to bytes from several registers, in fewer instructions than its rules'."""
+    if (stored := Saturation.match(body)) is None:
+        return None
+    steps, ends = known[stored[0]], stored[1]
+    machine, shift = steps.code.machine, stored[0].operands[-1:]
+    count = steps.lanes // machine.lanes
+    if not packs(machine) or steps.dtype != INT32 or count not in (2, 4) or not shift:
+        return None
+    # Only a halved number is sure not to wrap when the zero point is added.
+    right = {Fn.RESCALE: -1, Fn.SHIFT_RIGHT: 1}.get(stored[0].fn, 0)
+    if shift[0].fn is not Fn.LITERAL or shift[0].value * right < 1:
+        return None
+    parts = [part_of(steps, i % count * machine.lanes, machine.lanes) for i in range(4)]
+    return part_of(ends.narrow(parts), 0, steps.lanes)
 
 
 def packs(machine: Machine) -> bool:

@@ -6,16 +6,18 @@ bytes. The rest of the epilogue, such as a residual add or a table, starts from 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fissile.ir.op import Op
-from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT32, Array
+from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64, Array
 from fissile.ops.expression import Expr, Fn, argument
+from fissile.ops.expression import rescale as fixed_rescale
 from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import Int, Val, select
 from fissile.targets.cpu.epilogue import Cursor
@@ -31,6 +33,7 @@ from fissile.targets.cpu.quantized import (
     rescale_down,
     weave,
 )
+from fissile.targets.cpu.tabulate import replaced
 from fissile.targets.cpu.target import Context
 
 BATCH = 4
@@ -182,8 +185,8 @@ class Finishing:
         return self.bias.tobytes(), self.numbers.tobytes()
 
 
-def finishing(context: Context[Op], axis: int) -> Finishing:
-    """For sums whose channels lie along `axis`."""
+def finishing(context: Context[Op], axis: int, weights: Callable[[], Array]) -> Finishing:
+    """For sums whose channels lie along `axis`. `weights` gives a row for each, less their zero."""
     body, channels = context.epilogue.body, context.result.shape[axis]
     zeros = np.zeros(channels, INT32)
     plain = Finishing(Finish(context.arity, body), zeros, np.zeros((0, channels), INT32))
@@ -200,7 +203,7 @@ def finishing(context: Context[Op], axis: int) -> Finishing:
             return None
         return np.broadcast_to(np.ravel(x.array), channels)
 
-    for node in body.walk():
+    for node in reversed(list(body.walk())):
         stored = Saturation.match(node)
         if stored is None or (scaled := _scaled(stored[0])) is None:
             continue
@@ -210,10 +213,11 @@ def finishing(context: Context[Op], axis: int) -> Finishing:
             other = each_channel(total.operands[total.operands[0] == sums])
             bias, total = (bias, total) if other is None else (other, sums)
         values = [found for part in factors if (found := each_channel(part)) is not None]
-        rest = _replaced(body, node, argument(0, node.dtype))
+        rest = replaced(body, {node: argument(0, node.dtype)})
         if total != sums or len(values) < len(factors) or sums in rest.walk():
             continue
-        if (chosen := _scaling(values, stored[1], context.machine)) is not None:
+        reach = partial(_reach, bias, weights)
+        if (chosen := _scaling(values, stored[1], context.machine, reach)) is not None:
             scaling, numbers = chosen[0], np.stack([row.view(INT32) for row in chosen[1]])
             left = None if rest == argument(0, node.dtype) else rest
             finish = Finish(context.arity, left, scaling, stored[1], len(numbers))
@@ -223,6 +227,11 @@ def finishing(context: Context[Op], axis: int) -> Finishing:
             )
             return Finishing(finish, bias, numbers, absorbed)
     return plain
+
+
+def _reach(bias: Array, weights: Callable[[], Array]) -> Array:
+    """Bounds below and above each channel's sums of products with bytes."""
+    return np.asarray(bias + np.outer((-255, 255), np.abs(weights()).sum(axis=1, dtype=INT64)))
 
 
 def _scaled(steps: Expr) -> Sequence[Expr] | None:
@@ -236,16 +245,8 @@ def _scaled(steps: Expr) -> Sequence[Expr] | None:
     return None
 
 
-def _replaced(body: Expr, old: Expr, stand_in: Expr) -> Expr:
-    new = {old: stand_in}
-    for node in body.walk():
-        if node not in new:
-            new[node] = Expr(node.fn, node.dtype, tuple(new[x] for x in node.operands), node.value)
-    return new[body]
-
-
 def _scaling(
-    values: Sequence[Array], saturation: Saturation, machine: Machine
+    values: Sequence[Array], ends: Saturation, machine: Machine, reach: Callable[[], Array]
 ) -> tuple[Scaling, Sequence[Array]] | None:
     """The quickest that is exact for every channel."""
     if len(values) == 1:
@@ -253,15 +254,32 @@ def _scaling(
         return (Scaling.FLOAT, [factor]) if (np.abs(factor) <= 0.99).all() else None
     multiplier, shift = (np.array(row) for row in values)
     shift[multiplier == 0] = -1
-    if (multiplier < 0).any() or (shift > 0).any():
-        return Scaling.FIXED, [multiplier, shift]
-    real = np.ldexp(multiplier.astype(FLOAT64), shift - 31)
-    coarse, bend = np.round(real / _GRID) * _GRID, np.where(shift < 0, np.ldexp(0.5, shift), 0)
-    exact = [coarse, real - coarse, 0.5 + bend, 0.5 - bend][: 3 + saturation.keeps_sign]
-    rows = [row.astype(FLOAT32) for row in exact]
-    fits = ((real >= 2.0**-16) | (real == 0)) & (real < 0.99)
-    if _steers_rounding(machine) and fits.all() and np.array_equal(rows, exact):
-        return Scaling.FLOORED, rows
-    if (shift < 0).all():
-        return Scaling.FIXED_DOWN, [multiplier, -shift]
+    if (multiplier >= 0).all():
+        if _steers_rounding(machine) and (rows := _as_floats(multiplier, shift, ends, reach)):
+            return Scaling.FLOORED, rows
+        if (shift < 0).all():
+            return Scaling.FIXED_DOWN, [multiplier, -shift]
     return Scaling.FIXED, [multiplier, shift]
+
+
+def _as_floats(
+    multiplier: Array, shift: Array, ends: Saturation, reach: Callable[[], Array]
+) -> list[Array]:
+    """The numbers of `Scaling.FLOORED`, or none if it would not be exact."""
+    real = np.ldexp(multiplier.astype(FLOAT64), shift - 31)
+    coarse = (np.round(real / _GRID) * _GRID).astype(FLOAT32)
+    bend = np.where(shift < 0, np.ldexp(0.5, shift), 0)
+    rows = np.stack([coarse, real - coarse, 0.5 + bend, 0.5 - bend])
+    fits = (rows == rows.astype(FLOAT32)).all(axis=0)
+    if not (fits & (real >= 2.0**-16) & (real < 0.99) & (shift <= 0)).all():
+        # A channel with an extreme factor is still exact if its sums cannot go far.
+        sums = reach()
+        largest = np.abs(sums).max(axis=0)
+        stays = np.ldexp(largest, np.maximum(shift, 0)) < 2**31 - 2**24
+        fits &= stays & ((real >= 2.0**-16) | (largest <= 2**24))
+        steps = fixed_rescale(sums, multiplier, shift)
+        first, last = np.clip(steps, ends.low - ends.zero, ends.high - ends.zero)
+        is_dead = stays & (first == last)
+        rows = np.where(is_dead, np.outer((0, 0, 1, 1), first + 0.5), rows)
+        fits |= is_dead
+    return list(rows[: 3 + ends.keeps_sign].astype(FLOAT32)) if fits.all() else []

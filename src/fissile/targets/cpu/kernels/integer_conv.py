@@ -1,8 +1,8 @@
 """Integer convolution and products with constant weights, on the register tile of the float ones.
 
-Kernels multiply stored values, and zero points are made good in what the sums start from. Columns of
-padding read a packed row of zero points. Rows of padding are skipped, so each row of the window has
-a correction of its own. A zero point of the weights leaves a multiple of each window's sum to add.
+Kernels multiply stored values, and zero points are made good in what the sums start from. Columns
+of padding read a packed line of zero points. Rows of padding are skipped, so each row of the window
+has its own correction. A zero point of the weights leaves a multiple of each window's sum to add.
 """
 
 from __future__ import annotations
@@ -85,8 +85,15 @@ class Layer:
         """Channels lie along `axis`, and rows have `width` pixels. The granule is left to set."""
         (x, w), machine, columns = context.types, context.machine, self.columns
         groups, filters, depth = self.shape[:3]
-        dot, ending = Dot.choose(machine, x.dtype, w.dtype), finishing(context, axis)
-        offset, excess = dot.stored(context.node.inputs[1].array, self.weight_zero)
+        dot, array = Dot.choose(machine, x.dtype, w.dtype), context.node.inputs[1].array
+
+        def centred() -> Array:
+            return (
+                self.arrange(array).reshape(groups * filters, -1).astype(INT32) - self.weight_zero
+            )
+
+        ending = finishing(context, axis, centred)
+        offset, excess = dot.stored(array, self.weight_zero)
         is_line = groups == columns.dilation == 1 and not columns.transposed
         joins = (
             is_line and depth % dot.group != 0 and depth < depth * columns.size <= _LONGEST_JOINED

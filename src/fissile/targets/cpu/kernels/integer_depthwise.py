@@ -33,9 +33,10 @@ def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
     if x.rank > 4 or not can_pack(context, op.input_zero) or not is_depthwise(context):
         return
     rows, columns = slides(op, w.shape[2:])
-    dot, ending = Dot.choose(machine, x.dtype, w.dtype), finishing(context, 1)
+    dot = Dot.choose(machine, x.dtype, w.dtype)
     weights = context.node.inputs[1].array.reshape(-1, rows.size, columns.size)
     centred = weights.astype(INT64) - op.weight_zero
+    ending = finishing(context, 1, lambda: centred.reshape(len(centred), -1))
     terms = _terms(centred, dot)
     held = machine.registers * 3 // (8 if dot.instruction is Instruction.MADD else 4)
     code = Depthwise(rows, columns, len(weights), dot, ending.finish, len(terms), max(held, BATCH))
@@ -79,7 +80,7 @@ def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
 
 
 def _terms(weights: Array, dot: Dot) -> list[Array]:
-    """Arrays of the stored type that add up to `weights`: two, if a zero point gives a ninth bit."""
+    """Arrays of the stored type that add up to `weights`: more if they need a ninth bit."""
     limits, terms = np.iinfo(dot.weights), []
     while weights.any() or not terms:
         terms.append(np.clip(weights, limits.min, limits.max).astype(dot.weights))
@@ -112,7 +113,7 @@ class Depthwise(Kernel):
 
     @property
     def wide(self) -> int:
-        """How many channels go in woven blocks, which take fewer shuffles. The rest go by vectors."""
+        """How many channels go in woven blocks, which take fewer shuffles than vectors."""
         if self.dot.instruction not in (Instruction.VNNI, Instruction.MADD):
             return 0
         rest = self.channels % self.block

@@ -12,7 +12,7 @@ from fissile.targets.cpu.dot import holds, is_narrow
 from fissile.targets.cpu.dsl import Int
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, View
-from fissile.targets.cpu.kernels.integer_conv import Layer, Products, can_pack
+from fissile.targets.cpu.kernels.integer_conv import Layer, can_pack
 from fissile.targets.cpu.moves import positions
 from fissile.targets.cpu.nest import strips, times, unwrapped
 from fissile.targets.cpu.target import CPU, Context
@@ -75,7 +75,7 @@ def _matrices(frame: Frame) -> Iterator[Frame]:
 class Packed(Kernel):
     """The right operand is one constant matrix."""
 
-    products: Products
+    products: Kernel
 
     def emit(self, frame: Frame) -> None:
         for image in _matrices(frame):
