@@ -1,6 +1,6 @@
 """Builds a pretrained ResNet-50 with `fissile.Builder`, and names what a photo shows.
 
-It then runs the same network in the least memory. `python3 scripts/demo.py [PHOTO]` sets up the
+It then runs the same network in a small memory budget. `python3 scripts/demo.py [PHOTO]` sets up the
 packages that this needs, and runs it.
 """
 
@@ -84,7 +84,11 @@ def read_photo(path):
 
 def classify(graph, image, labels, memory):
     began = time.perf_counter()
-    model = fissile.compile(graph, memory=memory)
+    try:
+        model = fissile.compile(graph, memory=memory)
+    except fissile.BudgetError as error:
+        print(f"memory={memory!r} is too little")
+        return classify(graph, image, labels, error.minimum)
     compiling, times = time.perf_counter() - began, []
     for _ in range(11):
         began = time.perf_counter()
@@ -102,7 +106,7 @@ def classify(graph, image, labels, memory):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photo", nargs="?", help="by default, the cat that scikit-image ships")
-    parser.add_argument("--memory", default="min", help="the second run's budget, such as 3MiB")
+    parser.add_argument("--memory", default="2MiB", help="the second run's budget, or min")
     given = parser.parse_args()
     photo = given.photo or distribution("scikit-image").locate_file("skimage/data/chelsea.png")
     image = read_photo(photo)

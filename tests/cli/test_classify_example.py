@@ -14,9 +14,10 @@ def test_with_no_network_it_says_so_and_runs_seeded_weights(tmp_path, monkeypatc
     for name, small in (("DEPTHS", (2, 1)), ("WIDTHS", (32, 64)), ("SIDE", 32)):
         monkeypatch.setattr(classify, name, small)
     Image.new("RGB", (50, 40), "orange").save(tmp_path / "photo.png")
-    monkeypatch.setattr(sys, "argv", ["classify", str(tmp_path / "photo.png")])
+    monkeypatch.setattr(sys, "argv", ["classify", str(tmp_path / "photo.png"), "--memory", "1"])
     classify.main()
     said = capsys.readouterr().out
     assert said.startswith("cannot download")
+    assert "is too little" in said
     assert said.count("the weights are random") == 2
     assert float(said.split()[-1]) < 1e-5

@@ -30,7 +30,8 @@ class Difference:
 
     @property
     def relative(self) -> float:
-        return self.error / (self.largest or 1)
+        """As a share of the largest magnitude, raised so that the floor alone is the tolerance."""
+        return self.error / (self.largest + FLOOR / TOLERANCES["f32"])
 
     def __str__(self) -> str:
         return self.mismatch or f"{self.error:.3g}, where {self.allowed:.3g} is allowed"
