@@ -25,6 +25,7 @@ from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.interpret import interpret
 from fissile.ir.types import Array, Shape
 from fissile.options import Options
+from fissile.plan.precedents import Precedents
 from fissile.plan.report import Report, make_report
 from fissile.runtime.engine import Engine
 from fissile.runtime.executable import Executable
@@ -95,6 +96,7 @@ class Routes:
         self._first_inputs: tuple[Shape, ...] | None = None
         self._first_sizes: dict[str, Shape] = {}
         self._changing: dict[str, frozenset[int]] = {}
+        self._precedents = Precedents()
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -186,7 +188,7 @@ class Routes:
             if first != x.shape and len(first) == x.rank:
                 axes = {axis for axis in range(x.rank) if first[axis] != x.shape[axis]}
                 self._changing[x.name] = self._changing.get(x.name, frozenset()) | axes
-        program = compiler.plan(graph, options, machine, self._changing)
+        program = compiler.plan(graph, options, machine, self._changing, self._precedents)
         return Plan(graph, Executable(program, self._engine))
 
 

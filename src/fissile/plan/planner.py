@@ -15,6 +15,7 @@ from fissile.plan.cost import Resources
 from fissile.plan.flow import STREAMED, Buffer, Flow, Unit
 from fissile.plan.handoff import hand_off
 from fissile.plan.placement import Placement
+from fissile.plan.precedents import Precedents
 from fissile.plan.program import Group, Operand, Program, Rolling, Space, Stage
 from fissile.plan.search import Plan, find_plan
 from fissile.plan.storage import assign_storage
@@ -31,6 +32,7 @@ def make_program(
     resources: Resources,
     budget: Budget = None,
     symbolic: Mapping[str, frozenset[int]] | None = None,
+    precedents: Precedents | None = None,
 ) -> Program:
     """`symbolic` names, for some tensors, the axes whose size the code should not depend on.
 
@@ -42,8 +44,18 @@ def make_program(
         x: frozenset(a for a in named[x.name] if a < x.rank) for x in tensors if x.name in named
     }
     variable = variable_axes(storage.nodes, seeds)
-    flow = Flow(graph, storage, lambda node: place(node, variable.get(node.output, frozenset())))
-    plan = find_plan(flow, resources, budget)
+    # A budget may need any kernel and any group, whatever served at another size.
+    precedents = precedents if variable and budget is None else None
+
+    def placed(node: Node) -> Placement:
+        axes = variable.get(node.output, frozenset())
+        found = place(node, axes)
+        return precedents.narrowed(node, found, resources) if precedents and axes else found
+
+    flow = Flow(graph, storage, placed)
+    plan = find_plan(flow, resources, budget, precedents.groups(flow) if precedents else None)
+    if precedents:
+        precedents.record(flow, plan.schedules)
     weights: dict[Hashable, tuple[int, Weights]] = {}
     callers = {x: i for i, x in enumerate((*graph.inputs, *storage.outputs.values()))}
     groups = (

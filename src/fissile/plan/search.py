@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,9 +34,11 @@ class Plan:
     arena_bytes: int
 
 
-def find_plan(flow: Flow, resources: Resources, budget: Budget) -> Plan:
-    """The quickest plan within the budget."""
-    search = _Search(flow, resources, frugal=budget is not None)
+def find_plan(
+    flow: Flow, resources: Resources, budget: Budget, longest: Mapping[str, int] | None = None
+) -> Plan:
+    """The quickest plan within the budget. `longest` limits groups, by their last result's name."""
+    search = _Search(flow, resources, budget is not None, longest)
     if budget is None:
         return search.within(np.inf, attempts=2)
     if budget != LEAST:
@@ -56,14 +58,29 @@ class _NothingFits(Exception):
 
 
 class _Search:
-    def __init__(self, flow: Flow, resources: Resources, frugal: bool) -> None:
+    def __init__(
+        self,
+        flow: Flow,
+        resources: Resources,
+        frugal: bool,
+        longest: Mapping[str, int] | None = None,
+    ) -> None:
+        def groups(last: int, live: int) -> Iterator[Candidates]:
+            most = (
+                last + 1 if longest is None else longest.get(flow.units[last].node.output.name, 1)
+            )
+            for found in groups_ending_at(flow, last, live, resources, frugal) if most > 1 else ():
+                yield found
+                if last - found.first + 1 >= most:
+                    return
+
         self._flow = flow
         self._buffers = list(dict.fromkeys(flow.buffers.values()))
         alive = loads([Block(aligned(b.arena_bytes), b.first, b.last) for b in self._buffers])
         self._ending = [
             [
                 alone(flow, last, live, resources),
-                *groups_ending_at(flow, last, live, resources, frugal),
+                *groups(last, live),
             ]
             for last, live in enumerate(alive)
         ]

@@ -73,7 +73,7 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
         tile,
         context.epilogue,
         panels_outermost,
-        context.fixed and 0 < machine.l2 < result.nbytes,
+        context.fixed and 0 < machine.l2 < result.nbytes // result.shape[0],
     )
     kind = "transposed" if rows.transposed or columns.transposed else "direct"
     yield Offer(

@@ -1,0 +1,50 @@
+"""What a model's plans for other sizes chose, so that the next has less to choose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from fissile.ir.graph import Node
+from fissile.plan.cost import Resources
+from fissile.plan.flow import Flow
+from fissile.plan.placement import Placement
+from fissile.plan.stream import Schedule
+
+_AMPLE = 4
+
+
+@dataclass
+class Precedents:
+    """Nodes are known by the names of their results."""
+
+    _kernels: dict[str, str] = field(default_factory=dict)
+    _groups: dict[object, Mapping[str, int]] = field(default_factory=dict)
+
+    def narrowed(self, node: Node, placement: Placement, resources: Resources) -> Placement:
+        """With only the kernel that the node had before, whose code and weights exist."""
+        if len(placement.offers) == 1:
+            return placement
+        known = self._kernels.get(node.output.name)
+        same = (offer for offer in placement.offers if offer.name == known)
+        # The choice will stand for larger sizes too, where fetching weights counts for less.
+        offer = next(same, None) or min(
+            placement.offers,
+            key=lambda o: resources.with_weights(_AMPLE * o.cycles, o.weight_bytes),
+        )
+        self._kernels[node.output.name] = offer.name
+        return replace(placement, offers=(offer,))
+
+    def groups(self, flow: Flow) -> Mapping[str, int] | None:
+        """If a plan of about this size was made: how many units each group had, by its last."""
+        return self._groups.get(_likeness(flow))
+
+    def record(self, flow: Flow, schedules: Iterable[Schedule]) -> None:
+        lengths = {flow.units[s.last].node.output.name: len(s.paces) for s in schedules}
+        self._groups.setdefault(_likeness(flow), lengths)
+
+
+def _likeness(flow: Flow) -> object:
+    """Equal for the same nodes, at sizes that are within a factor of two."""
+    outputs = [unit.node.output for unit in flow.units]
+    return tuple(x.name for x in outputs), sum(x.type.size for x in outputs).bit_length()
