@@ -1,7 +1,7 @@
 """Builds a pretrained ResNet-50 with `fissile.Builder`, and names what a photo shows.
 
-It then runs the same network in a small memory budget. `python3 scripts/demo.py [PHOTO]` sets up the
-packages that this needs, and runs it.
+It then runs the same network in a small memory budget. `python3 scripts/demo.py [PHOTO]` sets up
+the packages that this needs, and runs it.
 """
 
 import argparse

@@ -11,9 +11,10 @@ from typing import Annotated
 import typer
 
 from fissile.cli.bench import bench
-from fissile.cli.check import check
-from fissile.cli.inspect import inspect
 from fissile.cli.build import build
+from fissile.cli.check import check
+from fissile.cli.devices import devices
+from fissile.cli.inspect import inspect
 from fissile.cli.rewrite import rewrite
 from fissile.cli.run import run
 from fissile.cli.settings import Command
@@ -26,6 +27,7 @@ COMMANDS: tuple[Command, ...] = (
     bench,
     check,
     rewrite, build,
+    devices,
 )
 
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
