@@ -19,7 +19,7 @@ $(BUILD)/firmware.elf: $(MAIN) board.c $(BUILD)/model.o $(BUILD)/model.h board.l
 
 # With -icount, the emulated clock advances by one nanosecond for each instruction.
 run: $(BUILD)/firmware.elf
-	qemu-system-arm -M $($(CPU).board) -display none -nic none -icount shift=0 \
+	qemu-system-arm -M $($(CPU).board) -display none -icount shift=0 \
 		-chardev stdio,id=console -semihosting-config enable=on,chardev=console -kernel $<
 
 .PHONY: run

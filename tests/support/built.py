@@ -18,14 +18,22 @@ STRICT = ("-O2", "-Wall", "-Wextra", "-Werror")
 CALLBACK_STACK = 64
 FENCE = 64
 
-EMULATORS = {
-    "aarch64": ("aarch64-linux-gnu-gcc", "qemu-aarch64", "cortex-a53"),
-    "aarch64-dotprod": ("aarch64-linux-gnu-gcc", "qemu-aarch64", "cortex-a76"),
-    "riscv64": ("riscv64-linux-gnu-gcc", "qemu-riscv64", "rv64,v=true,vlen=256,vext_spec=v1.0"),
-    "cortex-m4": ("arm-none-eabi-gcc", "qemu-arm", "cortex-m4"),
-    "cortex-m55": ("arm-none-eabi-gcc", "qemu-arm", "cortex-m55"),
+_BARE = ("-mfloat-abi=hard", "-ffreestanding")
+_BOARD = ("-display", "none", "-semihosting", "-kernel")
+COMPILERS = {
+    "aarch64": ("aarch64-linux-gnu-gcc", "-static"),
+    "aarch64-dotprod": ("aarch64-linux-gnu-gcc", "-static"),
+    "riscv64": ("riscv64-linux-gnu-gcc", "-static"),
+    "cortex-m4": ("arm-none-eabi-gcc", "-mcpu=cortex-m4", *_BARE),
+    "cortex-m55": ("arm-none-eabi-gcc", "-mcpu=cortex-m55", *_BARE),
 }
-"""For each target: its C compiler, and the emulator and processor that run a Linux program."""
+EMULATORS = {
+    "aarch64": ("qemu-aarch64", "-cpu", "cortex-a53"),
+    "aarch64-dotprod": ("qemu-aarch64", "-cpu", "cortex-a76"),
+    "riscv64": ("qemu-riscv64", "-cpu", "rv64,v=true,vlen=256,vext_spec=v1.0"),
+    "cortex-m4": ("qemu-system-arm", "-M", "mps2-an386", *_BOARD),
+    "cortex-m55": ("qemu-system-arm", "-M", "mps3-an547", *_BOARD),
+}
 
 
 def require(*programs):
@@ -101,23 +109,20 @@ def _write_feeds(model, arrays, folder):
 def _run_harness(target, folder):
     if target.startswith("cortex-m"):
         return run_firmware(folder, target, f"MAIN={HARNESS}").splitlines()
-    compiler, linking, emulator = "gcc", [], []
-    if target in EMULATORS:
-        compiler, program, cpu = EMULATORS[target]
-        linking, emulator = ["-static"], [program, "-cpu", cpu]
-    elif target != "host":
-        if not all(host().has(name[1:]) for name in MACHINES[target].features.split(",")):
-            pytest.skip(f"this processor cannot run {target}")
-    sources = (HARNESS, folder / "model.o")
-    output_of(compiler, *STRICT, *linking, f"-I{folder}", *sources, "-o", folder / "harness")
-    return output_of(*emulator, folder / "harness").splitlines()
+    features = MACHINES[target].features.split(",") if target.startswith("x86") else ()
+    if not all(host().has(name[1:]) for name in features):
+        pytest.skip(f"this processor cannot run {target}")
+    compiler = COMPILERS.get(target, ["gcc"])
+    output_of(*compiler, *STRICT, "-I.", HARNESS, "model.o", "-o", "harness", cwd=folder)
+    return output_of(*EMULATORS.get(target, ()), folder / "harness").splitlines()
 
 
 _NODE = """
 import { readFileSync } from "node:fs";
 import { inputs, load, outputs } from "./model.mjs";
 const given = JSON.parse(readFileSync(0, "utf8"));
-const typed = (x, i) => new globalThis[x.array](Uint8Array.from(Buffer.from(given[i], "hex")).buffer);
+const bytes = (i) => Uint8Array.from(Buffer.from(given[i], "hex")).buffer;
+const typed = (x, i) => new globalThis[x.array](bytes(i));
 const found = (await load()).run(Object.fromEntries(inputs.map((x, i) => [x.name, typed(x, i)])));
 console.log(JSON.stringify(outputs.map((x) => Buffer.from(found[x.name].buffer).toString("hex"))));
 """

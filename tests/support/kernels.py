@@ -24,6 +24,7 @@ from fissile.targets.cpu.signature import Layout, Signature
 from fissile.targets.cpu.target import Cpu
 from fissile.targets.offer import Axes
 from tests.support.answers import assert_same
+from tests.support.emulated import run_emulated, target_of
 from tests.support.ops import between, flip, pick
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -269,7 +270,12 @@ class Call:
         self._tables = [np.array(numbers, np.intp) for numbers in (bounds, words, sizes)]
         self._addresses = [table.ctypes.data for table in self._tables]
         key = (offer.code, self.signature)
-        self._run = _KERNEL(_loader(machine).load(key, lambda: generate(*key, machine)))
+        if target_of(machine):
+            memories = [*(x.memory for x in operands.values()), *self._held]
+            code = generate(*key, machine)
+            self._run = lambda *_: run_emulated(code, machine, memories, self._tables)
+        else:
+            self._run = _KERNEL(_loader(machine).load(key, lambda: generate(*key, machine)))
 
     @staticmethod
     def _weights(weights):

@@ -88,4 +88,7 @@ def _types(model: Interface) -> str:
         for tensors, states in zip((model.inputs, model.outputs), hidden, strict=True)
     )
     shared = files(__package__).joinpath("runner.d.mts").read_text()
-    return f"export interface Inputs {{\n{inputs}}}\n\nexport interface Outputs {{\n{outputs}}}\n\n{shared}"
+    return (
+        f"export interface Inputs {{\n{inputs}}}\n\n"
+        f"export interface Outputs {{\n{outputs}}}\n\n{shared}"
+    )

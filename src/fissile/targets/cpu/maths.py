@@ -46,7 +46,7 @@ def _horner(x: Val, coefficients: Sequence[Val | float]) -> Val:
 
 def _rounds(x: Val) -> bool:
     machine = x.code.machine
-    return machine.has("sse4.1") or machine.is_arm64
+    return machine.has("sse4.1") or machine.is_arm64 or machine.is_wasm
 
 
 def rint(x: Val) -> Val:

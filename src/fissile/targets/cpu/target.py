@@ -113,4 +113,5 @@ class Cpu(Target):
     def offers(self, node: Node) -> list[Offer]:
         if isinstance(node.op, Fused) and not can_lower(node.op.epilogue.body, self.machine):
             return []
-        return super().offers(node)
+        # On a microcontroller the usual choice is also the one with the least code.
+        return super().offers(node)[: 1 if self.machine.is_cortex_m else None]

@@ -29,6 +29,11 @@ class Pointer:
     def _stored(self) -> DType:
         return UINT8 if self.dtype == BOOL else self.dtype
 
+    @property
+    def _alignment(self) -> int:
+        """Integers also stand for a few bytes from anywhere. Cortex-M cannot load floats so."""
+        return self.dtype.itemsize if self.dtype.kind == "f" else 1
+
     def __add__(self, offset: Int) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
@@ -62,7 +67,7 @@ class Pointer:
 
     def reload(self) -> Val:
         """A load that happens here and now: LLVM would rather spill a value than load it twice."""
-        text = f"load volatile {type_text(self.dtype)}, {self}, align 1"
+        text = f"load volatile {type_text(self.dtype)}, {self}, align {self._alignment}"
         return self.code.value(self.dtype, 1, text)
 
     def load(self, lanes: int = 1, count: Int | None = None, stride: Int = 1) -> Val:
@@ -72,18 +77,20 @@ class Pointer:
         code, dtype = self.code, self.dtype
         count = lanes if count is None else count
         if lanes == 1:
-            return code.value(dtype, 1, f"load {type_text(dtype)}, {self}, align 1")
+            return code.value(dtype, 1, f"load {type_text(dtype)}, {self}, align {self._alignment}")
         if _equal(stride, 0):
             return self.load().splat(lanes)
         zeros = code.constant(0, dtype, lanes)
         if _equal(stride, 1) or _equal(count, 1):
             if _equal(count, lanes):
-                return code.value(dtype, lanes, f"load {zeros.type}, {self}, align 1")
+                return code.value(
+                    dtype, lanes, f"load {zeros.type}, {self}, align {self._alignment}"
+                )
             if isinstance(count, int) and not code.machine.has_masks:
                 return self.load(count).shuffle([min(i, count) for i in range(lanes)])
             name = f"llvm.masked.load.{mangled(dtype, lanes)}.p0"
-            one = code.constant(1, INT32)
-            return code.call(name, dtype, lanes, self, one, self.mask(lanes, count), zeros)
+            alignment = code.constant(self._alignment, INT32)
+            return code.call(name, dtype, lanes, self, alignment, self.mask(lanes, count), zeros)
         if isinstance(count, int) and count <= _FEW:
             for i in range(count):
                 zeros = zeros.with_lane(i, self[i * stride])
@@ -101,9 +108,9 @@ class Pointer:
         assert value.dtype == self.dtype, f"{value.dtype} is stored as {self.dtype}"
         code, lanes = self.code, value.lanes
         count = lanes if count is None else count
-        suffix, one = mangled(value.dtype, lanes), code.constant(1, INT32)
+        suffix, alignment = mangled(value.dtype, lanes), code.constant(self._alignment, INT32)
         if lanes == 1 or (_equal(stride, 1) and _equal(count, lanes)):
-            code.statement(f"store {value}, {self}, align 1")
+            code.statement(f"store {value}, {self}, align {self._alignment}")
         elif _equal(count, 1):
             # LLVM 22 makes a masked store of one truncated lane as wide as the lane was before.
             self.store(value.lane(0))
@@ -111,14 +118,14 @@ class Pointer:
             self.store(value.shuffle(range(count)))
         elif _equal(stride, 1):
             mask = self.mask(lanes, count)
-            code.call_void(f"llvm.masked.store.{suffix}.p0", value, self, one, mask)
+            code.call_void(f"llvm.masked.store.{suffix}.p0", value, self, alignment, mask)
         elif isinstance(count, int) and count <= _FEW:
             for i in range(count):
                 self[i * stride] = value.lane(i)
         else:
             places = self._each(code.iota(lanes) * code.index(stride))
             name = f"llvm.masked.scatter.{suffix}.v{lanes}p0"
-            code.call_void(name, value, places, one, self.mask(lanes, count))
+            code.call_void(name, value, places, alignment, self.mask(lanes, count))
 
     def gather(self, offsets: Val, mask: Val | None = None) -> Val:
         """The element at each offset, and 0 where `mask` is false."""
@@ -130,8 +137,11 @@ class Pointer:
             return self[offsets.to(code.word)]
         mask = code.constant(1, BOOL, lanes) if mask is None else mask
         name = f"llvm.masked.gather.{mangled(self.dtype, lanes)}.v{lanes}p0"
-        one, zeros = code.constant(1, INT32), code.constant(0, self.dtype, lanes)
-        return code.call(name, self.dtype, lanes, self._each(offsets), one, mask, zeros)
+        alignment, zeros = (
+            code.constant(self._alignment, INT32),
+            code.constant(0, self.dtype, lanes),
+        )
+        return code.call(name, self.dtype, lanes, self._each(offsets), alignment, mask, zeros)
 
     def _each(self, offsets: Val) -> str:
         text = f"getelementptr {type_text(self.dtype)}, {self}, {offsets}"

@@ -1,0 +1,298 @@
+"""Eight-bit convolutions and products for Cortex-M, in little code and with weights left as bytes.
+
+Their dot products run along the window, not across channels. So a pixel or two at a time have their
+windows copied into scratch, padding included, and one short loop serves every kind of layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from fissile.ir.op import Op
+from fissile.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, Array, DType, Shape
+from fissile.ops.conv import Conv
+from fissile.ops.matmul import MatMul
+from fissile.targets.cpu import maths, micro
+from fissile.targets.cpu.dot import holds
+from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, Val, Variable, minimum, select
+from fissile.targets.cpu.epilogue import Cursor
+from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.kernels.integer_matmul import Packed
+from fissile.targets.cpu.quantized import rescale
+from fissile.targets.cpu.requantize import Finish, Finishing, Scaling, finishing
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import blocks, padded, vectors_of
+from fissile.targets.cpu.window import Slide, as_image, image_axes, slides
+from fissile.targets.offer import Axes, Offer, Weights
+from fissile.targets.registry import kernel
+
+
+def takes_bytes(context: Context[Conv | MatMul]) -> bool:
+    (x, w), op = context.types, context.op
+    return (
+        context.machine.is_cortex_m
+        and {x.dtype, w.dtype} <= {INT8, UINT8}
+        and context.is_constant(1)
+        and w.size > 0
+        and holds(x.dtype, op.input_zero)
+        and holds(w.dtype, op.weight_zero)
+    )
+
+
+@kernel(CPU, Conv, priority=4)
+def convolution(context: Context[Conv]) -> Iterator[Offer]:
+    (x, w), op = context.types, context.op
+    if takes_bytes(context) and x.rank <= 4:
+        rows, columns = slides(op, w.shape[2:])
+        shape = (op.groups, w.shape[0] // op.groups, w.shape[1], rows.size, columns.size)
+        offer, _ = _offer(context, 1, (rows, columns), shape, lambda w: w.reshape(shape))
+        yield replace(offer, granule=(1, 0, *[1] * (x.rank - 2)), axes=image_axes(x.rank))
+
+
+@kernel(CPU, MatMul, priority=4)
+def matmul(context: Context[MatMul]) -> Iterator[Offer]:
+    w = context.types[1]
+    if takes_bytes(context) and prod(w.shape[:-2]) == 1:
+        shape, last = (1, w.shape[-1], w.shape[-2], 1, 1), w.rank - 1
+        offer, code = _offer(
+            context, last, (Slide(), Slide()), shape, lambda w: w.swapaxes(-1, -2).reshape(shape)
+        )
+        granule = (*[0] * (last - 1), 1, 0)
+        yield replace(offer, code=Packed(code), granule=granule, axes=Axes(rows=last - 1))
+
+
+def _offer(
+    context: Context[Conv | MatMul],
+    axis: int,
+    window: tuple[Slide, Slide],
+    shape: Shape,
+    arrange: Callable[[Array], Array],
+) -> tuple[Offer, Patches]:
+    """`arrange` gives the weights `shape`: groups, filters in each, depth, rows and columns."""
+    (x, w), op, result = context.types, context.op, context.result
+    groups, filters, depth, *_ = shape
+    rows = arrange(context.node.inputs[1].array).reshape(groups * filters, -1)
+    ending = finishing(context, axis, lambda: rows.astype(INT32) - op.weight_zero)
+    helium = micro.has_helium(context.machine)
+    is_lone = context.fixed and result.shape[-1 if axis < result.rank - 1 else -2] == 1
+    pixels, channels, step = (1, 4, 16) if helium else (1, 4, 4) if is_lone else (2, 2, 4)
+    x_offset, w_offset = (128 * (t.dtype == UINT8) for t in (x, w))
+    excess = w_offset - op.weight_zero
+    code = Patches(*window, depth, filters, groups, pixels, channels, step, excess, ending.finish)
+
+    def signed(weights: Array) -> Array:
+        flat = arrange(weights).transpose(0, 1, 3, 4, 2).reshape(groups, filters, -1)
+        return (flat.astype(INT16) - w_offset).astype(INT8)
+
+    def panels(weights: Array) -> Array:
+        """[group, block, step, channel, byte]"""
+        grown = np.pad(signed(weights), ((0, 0), (0, -filters % channels), (0, -code.size % step)))
+        return grown.reshape(-1, channels, code.room // step, step).swapaxes(1, 2)
+
+    def corrections(weights: Array) -> Array:
+        totals = signed(weights).sum(axis=2, dtype=INT64) + excess * code.size
+        return np.asarray(totals * (x_offset - op.input_zero))
+
+    form = ("patches", axis, shape, channels, step)
+    nbytes = groups * padded(filters, channels) * code.room
+    products = result.size * code.room * (0.2 if helium else 1.5)
+    offer = Offer(
+        f"patches {'vmladava' if helium else 'smlad'} {pixels}x{channels}",
+        code,
+        cycles=20 + products + result.size * 15 / context.machine.lanes,
+        granule=(),
+        weights=(
+            channel_table(context, ending, (groups, filters, channels), corrections),
+            context.pack(1, form, nbytes, panels),
+            zero_line(x.dtype, op.input_zero, depth),
+        ),
+        packed=ending.absorbed | {1},
+        scratch=pixels * code.room,
+        in_place=context.epilogue_operands - ending.absorbed,
+    )
+    return offer, code
+
+
+def channel_table(
+    context: Context[Op], ending: Finishing, shape: Shape, corrections: Callable[[Array], Array]
+) -> Weights:
+    """int32 [group, block, field, channel]: what sums start from, and then how they are scaled.
+
+    `shape` is the groups, the channels in each, and those in a block.
+    """
+    (groups, channels, block), fields = shape, 1 + len(ending.numbers)
+
+    def pack(weights: Array) -> Array:
+        starts = (ending.bias + corrections(weights).ravel()).astype(INT32)
+        table = np.concatenate([starts[None], ending.numbers]).reshape(fields, groups, channels)
+        table = np.pad(table, ((0, 0), (0, 0), (0, -channels % block)))
+        return table.reshape(fields, -1, block).swapaxes(0, 1)
+
+    form = ("channels", context.op, context.types[0].dtype, shape, ending.key)
+    return context.pack(1, form, 4 * fields * groups * padded(channels, block), pack)
+
+
+def zero_line(dtype: DType, zero: int, length: int) -> Weights:
+    """What a pixel of padding reads."""
+    return Weights(("zeros", dtype, zero, length), length, lambda: np.full(length, zero, dtype))
+
+
+def aligned_words(at: Pointer, lanes: int) -> Val:
+    """Helium loads these from further offsets than bytes."""
+    like = at.code.constant(0, INT32, lanes)
+    return at.code.value(INT32, lanes, f"load {like.type}, {at}, align 4")
+
+
+def output_cursor(frame: Frame, finish: Finish, at: Sequence[Int]) -> Cursor:
+    views = [frame.output, *(view or frame.output for view in frame.views[finish.arity :])]
+    return Cursor(finish.rest, views, [view.at(*at) for view in views])
+
+
+def finished(finish: Finish, sums: Val, table: Pointer, block: int) -> Val:
+    """What the rest of the epilogue starts from. `table` points at these channels' first field."""
+    if (limits := finish.saturation) is None:
+        return sums
+    numbers = [aligned_words(table + (1 + i) * block, sums.lanes) for i in range(finish.fields)]
+    if finish.scaling is Scaling.FIXED_DOWN:
+        steps = micro.rescale_down(sums, numbers[0], numbers[1], limits.keeps_sign)
+    elif finish.scaling is Scaling.FLOAT:
+        steps = maths.rint(sums.to(FLOAT32) * numbers[0].bits_as(FLOAT32)).to(INT32)
+    else:
+        steps = rescale(sums, *numbers).intrinsic("smin", 2**30).intrinsic("smax", -(2**30))
+    stored = (steps + limits.zero).intrinsic("smax", limits.low).intrinsic("smin", limits.high)
+    return stored.to(limits.dtype)
+
+
+def window_taps(
+    code: Code, source: View, window: tuple[Slide, Slide], at: Sequence[Int], zeros: Pointer
+) -> Iterator[tuple[Int, Pointer, Bool]]:
+    """Loops over a pixel's window. Yields each tap's number, its channels, and if it is padding."""
+
+    def taps(slide: Slide, axis: int) -> Iterator[tuple[Int, Int, Bool]]:
+        for tap in code.loop(slide.size):
+            index = at[axis] * slide.stride - slide.before + tap * slide.dilation
+            # As an unsigned number, a negative index is beyond the end too.
+            unsigned = code.index(index).to(np.dtype(f"u{code.word.itemsize}"))
+            extent = code.index(source.shape[axis]).to(unsigned.dtype)
+            yield tap, index, bool(slide.before or slide.after) and unsigned >= extent
+
+    for i, row, above in taps(window[0], 2):
+        line = source.at(at[0], at[1], row, 0)
+        for j, column, beside in taps(window[1], 3):
+            start, outside = line + column * source.strides[3], above | beside
+            yield i * window[1].size + j, start.unless(outside, zeros.to(source.dtype)), outside
+
+
+@dataclass(frozen=True)
+class Patches(Kernel):
+    """The weights are a `channel_table`, the panels, and a `zero_line`."""
+
+    rows: Slide
+    columns: Slide
+    depth: int
+    filters: int
+    groups: int
+    pixels: int
+    channels: int
+    step: int
+    """A tile's size, and the bytes that it takes from each patch at a time."""
+    excess: int
+    """What each stored weight lacks."""
+    finish: Finish
+
+    @property
+    def size(self) -> int:
+        return self.rows.size * self.columns.size * self.depth
+
+    @property
+    def room(self) -> int:
+        """For one patch. What lies beyond its size meets weights of zero."""
+        return padded(self.size, self.step)
+
+    def emit(self, frame: Frame) -> None:
+        frame = as_image(frame)
+        code, (batch, _, rows, columns) = frame.code, frame.region
+        for n in code.loop(*batch):
+            for y in code.loop(*rows):
+                for x in code.loop(*columns, self.pixels):
+                    count = 1 if self.pixels == 1 else minimum(columns.stop - x, self.pixels)
+                    for group in code.loop(self.groups):
+                        for i in code.loop(count):
+                            at = (n, group * self.depth, y, x + i)
+                            self._gather(frame, at, frame.scratch + i * self.room)
+                        extras = [self._excess(frame, i) for i in range(self.pixels)]
+                        every = Span(0, self.filters)
+                        for c, filled in blocks(code, every, self.filters, self.channels):
+                            self._tile(frame, (n, c, y, x), group, (count, filled), extras)
+
+    def _gather(self, frame: Frame, at: Sequence[Int], patch: Pointer) -> None:
+        """Copies one window as signed bytes."""
+        code, source = frame.code, frame.input(0)
+        window, is_unsigned = (self.rows, self.columns), source.dtype == UINT8
+        for tap, start, outside in window_taps(code, source, window, at, frame.weights[2]):
+            to, done = patch + tap * self.depth, 0
+            is_dense = source.is_dense(1) or self.depth == 1
+            stride = 1 if is_dense else select(outside, 0, source.strides[1])
+            for size in dict.fromkeys((4 * self.step, self.step, 4, 2, 1)) if is_dense else (1,):
+                stop, unit = done + (self.depth - done) // size * size, min(size, self.step)
+                dtype, lanes = np.dtype(f"u{min(unit, 4)}"), max(unit // 4, 1)
+                for first in code.loop(done, stop, size):
+                    for k in range(0, size, unit):
+                        chunk = (start + (first + k) * stride).to(dtype).load(lanes)
+                        flip = int.from_bytes(b"\x80" * dtype.itemsize) * is_unsigned
+                        (to + (first + k)).to(dtype).store(chunk ^ flip)
+                done = stop
+
+    def _excess(self, frame: Frame, pixel: int) -> Val | int:
+        """What the weights' zero point adds to each of a pixel's sums."""
+        if not self.excess:
+            return 0
+        total = Variable(frame.code.constant(0, INT32))
+        for k in frame.code.loop(self.size):
+            total.value += frame.scratch.to(INT8)[pixel * self.room + k].to(INT32)
+        return total.value * self.excess
+
+    def _tile(
+        self,
+        frame: Frame,
+        at: Sequence[Int],
+        group: Int,
+        filled: tuple[Int, int],
+        extras: Sequence[Val | int],
+    ) -> None:
+        """`filled` is how many of the tile's pixels and channels are stored."""
+        code, lanes, (n, c, y, x) = frame.code, frame.machine.lanes, at
+        skipped = group * padded(self.filters, self.channels) + c
+        table = frame.weights[0].to(INT32) + skipped * (1 + self.finish.fields)
+        sums = [[Variable(table[j] + extra) for j in range(filled[1])] for extra in extras]
+        self._add_products(frame, frame.weights[1] + skipped * self.room, sums)
+        cursor = output_cursor(frame, self.finish, (n, group * self.filters + c, y, x))
+        for i, totals in enumerate(sums):
+            with code.when(i == 0 or i < filled[0]):
+                for first, count in vectors_of(filled[1], lanes):
+                    vector = code.constant(0, INT32, lanes)
+                    for j in range(count):
+                        vector = vector.with_lane(j, totals[first + j].value)
+                    result = finished(self.finish, vector, table + first, self.channels)
+                    cursor.store(result, 1, count, {1: first, 3: i})
+
+    def _add_products(
+        self, frame: Frame, panel: Pointer, sums: Sequence[Sequence[Variable[Val]]]
+    ) -> None:
+        words, done = self.step // 4, 0
+        for stretch in (2 * self.step, self.step):
+            stop = done + (self.room - done) // stretch * stretch
+            for first in frame.code.loop(done, stop, stretch):
+                for k in (first + offset for offset in range(0, stretch, self.step)):
+                    patches = (frame.scratch + (k + i * self.room) for i in range(self.pixels))
+                    pixels = [micro.ready(aligned_words(patch, words)) for patch in patches]
+                    for j in range(len(sums[0])):
+                        row = panel + (k * self.channels + j * self.step)
+                        weights = micro.ready(aligned_words(row, words))
+                        for totals, pixel in zip(sums, pixels, strict=True):
+                            totals[j].value = micro.add_dot(totals[j].value, pixel, weights)
+            done = stop

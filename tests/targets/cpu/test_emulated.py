@@ -1,0 +1,31 @@
+"""The kernels' contract, with the instructions of other processors, under QEMU."""
+
+import numpy as np
+import pytest
+
+from fissile.targets.cpu.machine import MACHINES
+from tests.support.built import EMULATORS
+from tests.support.kernel_examples import all_examples, with_epilogue
+from tests.support.kernels import check_offers
+from tests.support.ops import flip
+from tests.targets.cpu.test_integer_kernels import KINDS
+from tests.targets.cpu.test_kernels import NAMES
+
+COUNT = 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("target", EMULATORS)
+def test_integer_kernels_are_exact_on_any_region(target, kind):
+    for seed in range(1 if target == "riscv64" else COUNT):
+        rng = np.random.default_rng([list(EMULATORS).index(target), KINDS.index(kind), seed])
+        assert check_offers(kind(rng), rng, MACHINES[target], fixed=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_other_kernels_compute_their_region_and_nothing_else(name):
+    others = ("riscv64", "cortex-m4", "cortex-m55")
+    targets = ("aarch64", others[NAMES.index(name) % len(others)])
+    for target, (found, rng) in zip(targets, all_examples(name, len(targets)), strict=True):
+        case = with_epilogue(rng, found) if flip(rng, 0.4) else found
+        check_offers(case, rng, MACHINES[target], fixed=target != "aarch64" or flip(rng))
