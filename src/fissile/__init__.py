@@ -13,7 +13,7 @@ from fissile.errors import (
 )
 
 if TYPE_CHECKING:
-    from fissile import backend
+    from fissile import backend, extend
     from fissile.api import compile, read
     from fissile.ir.graph import Graph
     from fissile.ops.builder import Builder
@@ -48,6 +48,7 @@ __all__ = [
     "UnsupportedError",
     "backend",
     "compile",
+    "extend",
     "get_available_providers",
     "get_device",
     "map_tiles",
@@ -80,8 +81,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'fissile' has no attribute {name!r}")
-        if name == "backend":
-            return import_module("fissile.backend")
+        if name in ("backend", "extend"):
+            return import_module(f"fissile.{name}")
         return getattr(import_module(f"fissile.{_HOMES.get(name, 'api')}"), name)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from fissile.errors import UnsupportedError
 from fissile.ir.graph import Graph, Node
 from fissile.ops.elementwise import Fused, Map
 from fissile.options import Options
@@ -35,6 +36,8 @@ def transform(
     graph: Graph, options: Options, lanes: int, expressible: Expressible | None = None
 ) -> Graph:
     """What does not depend on who will run the graph: it could still be written to a file."""
+    if options.sharing:
+        raise UnsupportedError('split="auto" times a model on this machine; name the cuts instead')
     graph = fold_quantization(graph)
     graph = apply_hints(graph, options.hints)
     graph = simplify(graph)
@@ -47,19 +50,34 @@ def _placer(graph: Graph, options: Options, setting: Setting) -> Placer:
     return Placer({name: open_target(name, setting) for name in names}, options.devices)
 
 
+def _once_for_each_kind(question: Callable[[Node], bool]) -> Callable[[Node], bool]:
+    """Layers repeat. An answer that other weights would change costs speed, and no result."""
+    answers: dict[object, bool] = {}
+
+    def ask(node: Node) -> bool:
+        kind = (node.op, node.types, node.device, *[x.constant is None for x in node.inputs])
+        answer = answers.get(kind)
+        return answers.setdefault(kind, question(node)) if answer is None else answer
+
+    return ask
+
+
 def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     """The graph as this machine's kernels will run it."""
     placer = _placer(graph, options, Setting(machine, options.threads))
 
+    runs_whole = _once_for_each_kind(placer.runs_whole)
+
+    @_once_for_each_kind
     def takes_epilogue(node: Node) -> bool:
         return not is_alias(node) and not isinstance(node.op, Map) and placer.takes_epilogue(node)
 
     graph = transform(graph, options, machine.lanes)
-    graph = decompose(recognize_attention(graph), placer.runs_whole)
+    graph = decompose(recognize_attention(graph), runs_whole)
     graph = graph if options.memory is None else fold_rows_first(graph)
     graph = fuse(graph, takes_epilogue)
     # An epilogue that has no kernel must not take its convolution along to the reference target.
-    graph = decompose(graph, lambda node: not isinstance(node.op, Fused) or placer.runs_whole(node))
+    graph = decompose(graph, lambda node: not isinstance(node.op, Fused) or runs_whole(node))
     graph = prefer_signedness(graph, preferred_bytes(machine))
     return assign_layouts(graph, demands)
 

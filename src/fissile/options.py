@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 
 from fissile.errors import InputError, UnsupportedError
@@ -13,7 +13,9 @@ from fissile.runtime.system import usable_cores
 from fissile.sizes import Budget, parse_budget
 from fissile.targets.cpu.machine import host
 from fissile.targets.cpu.target import CPU
-from fissile.targets.registry import Setting, open_target
+from fissile.targets.registry import Setting, automatic_devices, open_target
+
+AUTO = "auto"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Options:
     devices: tuple[str, ...] = (CPU,)
     hints: Mapping[str, str] = field(default_factory=dict)
     recompute: bool = True
+    sharing: tuple[str, ...] = ()
+    """The devices among which `split="auto"` has yet to share the work."""
 
     @property
     def named_devices(self) -> list[str]:
@@ -42,10 +46,8 @@ class Options:
     ) -> Options:
         if precision not in ("f32", "bf16"):
             raise InputError(f'precision is {precision!r}; it may be "f32" or "bf16"')
-        if precision != "f32" or tune or split == "auto":
-            asked = (
-                "tune=True" if tune else 'split="auto"' if split == "auto" else 'precision="bf16"'
-            )
+        if precision != "f32" or tune:
+            asked = "tune=True" if tune else 'precision="bf16"'
             raise UnsupportedError(f"{asked} is not available in this version")
         if not isinstance(hints or {}, Mapping) or not all(
             isinstance(name, str) for hint in (hints or {}).items() for name in hint
@@ -54,12 +56,15 @@ class Options:
         options = Options(
             _threads(threads),
             parse_budget(memory),
-            () if split is None else parse_splits(split),
+            () if split is None or split == AUTO else parse_splits(split),
             _devices(devices),
             dict(hints or {}),
         )
         for device in options.named_devices:
             open_target(device, Setting(host()))
+        if split == AUTO:
+            found = options.devices if devices is not None else automatic_devices()
+            return replace(options, sharing=tuple(dict.fromkeys(found)))
         return options
 
 

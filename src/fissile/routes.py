@@ -7,10 +7,11 @@ the other tensors that later legs read. The cache holds whole routes, however ma
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -123,7 +124,7 @@ class Routes:
             held += trail[-1].results
             leg = leg.following.get(_fingerprint(trail[-1].results[0]))
         if leg is None:
-            with self._lock:
+            with self._lock, _collector_paused():
                 leg, held = self._trace(inputs, trail, check(inputs))
         with suppress(KeyError):  # another thread has just dropped it
             self._recent.move_to_end(leg)
@@ -175,12 +176,16 @@ class Routes:
         key = structure(graph)  # the turns of a loop share one plan
         if (plan := self._guards.get(key)) is None:
             # A guard need not have the nodes that splits and hints name.
-            plan = self._plan(graph, replace(self._options, splits=(), hints={}))
+            plan = self._plan(graph, replace(self._options, splits=(), hints={}, sharing=()))
             self._guards[key] = plan
         return plan
 
     def _plan(self, graph: Graph, options: Options) -> Plan:
         machine = self._engine.machine
+        if options.sharing:
+            from fissile.sharing.search import settle
+
+            options = settle(graph, options, self._engine)
         graph = compiler.optimise(graph, options, machine)
         # A size is compiled in until it has been seen to change, or follows a symbolic one.
         for x in (*graph.inputs, *(node.output for node in graph.nodes)):
@@ -221,6 +226,18 @@ class _Cutter:
         fed = sources(nodes, outputs.values())
         reads = [self._held[x] if x in self._held else self._inputs[x.name] for x in fed]
         return fragment(nodes, outputs), reads
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects that stay alive until it ends. Searching them frees nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _fingerprint(answer: Array) -> Hashable:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from itertools import groupby
 from math import isfinite
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,6 +19,7 @@ from fissile.sizes import format_size
 if TYPE_CHECKING:
     from fissile.cli.measure.contest import Contest
     from fissile.cli.measure.profile import Profile
+    from fissile.model import Model
 
 
 @takes()
@@ -31,6 +33,9 @@ def bench(
     profile: Annotated[
         bool, typer.Option("--profile", help="Show each step's time, and its share of the peak.")
     ] = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write one run's timeline, for Perfetto.")
+    ] = None,
     seconds: Annotated[
         float, typer.Option(metavar="S", min=0, help="How long each engine runs.")
     ] = 2,
@@ -53,6 +58,8 @@ def bench(
     feeds = given_or_random(files, source, settings.shapes(source))
     keywords = {**settings.keywords(), "threads": threads}
     contest = hold_contest(path, feeds.arrays, keywords, peers, seconds)
+    if trace is not None:
+        _write_trace(trace, settings.compile(source, feeds.shapes), feeds.arrays)
     steps = None
     if profile:
         compiled = settings.compile(source, feeds.shapes)
@@ -65,6 +72,17 @@ def bench(
         _say_profile(steps)
     say(f"{processor_name()}, threads: {threads}")
     _say_contest(contest)
+
+
+def _write_trace(path: Path, model: Model, feeds: object) -> None:
+    from fissile.formats.atomic import write_atomically
+    from fissile.runtime.trace import as_trace
+    from fissile.runtime.watch import Watch
+
+    watch = Watch()
+    for _ in range(2):  # the first run touches memory, and some drivers compile in it
+        model._run(feeds, None, watch)
+    write_atomically(path, as_trace(watch).encode())
 
 
 def _as_data(contest: Contest) -> dict[str, Any]:

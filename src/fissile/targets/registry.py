@@ -152,6 +152,10 @@ def present_devices() -> dict[str, str]:
     return {name: text for kind in all_targets() for name, text in kind.present().items()}
 
 
+def automatic_devices() -> list[str]:
+    return [name for kind in all_targets() if kind.automatic for name in kind.present()]
+
+
 def open_target(name: str, setting: Setting) -> Target:
     load_plugins()
     prefix, _, argument = name.partition(":")

@@ -50,7 +50,7 @@ def map_tiles(source: object, array: Any, **compile_options: Any) -> Any:
     array = _as_input(array, model)
     items, graph = _trace(model, array, shapes)
     # Quantisation is folded and hints are matched before slices come between the nodes.
-    graph = unwrap(compiler.transform(graph, replace(options, splits=()), host().lanes))
+    graph = unwrap(compiler.transform(graph, replace(options, splits=(), sharing=()), host().lanes))
     grid = make_grid(graph, tuple(map(max, array.chunks)))
     parcel, options = pack(graph), replace(options, hints={})
     digest = blake2b(parcel + repr((grid.axes, options)).encode(), digest_size=16).hexdigest()
@@ -176,7 +176,7 @@ class _Tasks:
             self.layer[key] = Task(key, run_from_store, *shared, TaskRef(self._store_key))
             return key
         places: list[tuple[int, Region]] = []
-        pieces = []
+        pieces: list[Any] = []
         for i, read in enumerate(tile.reads):
             for at, chunk, region in _overlaps(self._edges, read):
                 piece: Any = (self._array.name, *at)

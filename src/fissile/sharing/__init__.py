@@ -1,0 +1,1 @@
+"""`split="auto"`: times the devices, and finds the splits that make a model quickest on them."""

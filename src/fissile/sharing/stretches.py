@@ -1,0 +1,68 @@
+"""Divides a graph into the stretches of nodes that each get an axis and shares of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from fissile.errors import InputError
+from fissile.ir.graph import Graph, Node
+from fissile.passes.split import Split, split
+
+MOST_STRETCHES = 16
+
+
+@dataclass(frozen=True)
+class Stretch:
+    names: tuple[str, ...]
+    """Its nodes, apart from those that a hint has placed."""
+    weighty: bool
+    """Whether its weights outweigh its tensors, so that it may be better to share those out."""
+
+
+def find_stretches(graph: Graph) -> list[Stretch]:
+    """Each is the blocks in a row whose results have one size."""
+    runs = groupby(_blocks(graph), lambda block: block[-1].output.shape[2:])
+    found = [[node for block in run for node in block] for _, run in runs]
+    while len(found) > MOST_STRETCHES:
+        work = [sum(node.macs for node in nodes) for nodes in found]
+        at = min(range(len(found) - 1), key=lambda i: work[i] + work[i + 1])
+        found[at : at + 2] = [found[at] + found[at + 1]]
+    return [_stretch(nodes) for nodes in found]
+
+
+def _blocks(graph: Graph) -> Iterator[list[Node]]:
+    """A block ends where one computed tensor is all that later nodes need of it."""
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    last_named = {name: i for i, node in enumerate(graph.nodes) for name in node.names}
+    block: list[Node] = []
+    needed_until = 0
+    for i, node in enumerate(graph.nodes):
+        block.append(node)
+        needed_until = max(needed_until, *(last_named[name] for name in node.names))
+        if needed_until <= i:
+            yield block
+            block = []
+        needed_until = max([needed_until, *map(position.__getitem__, graph.consumers(node.output))])
+    if block:
+        yield block
+
+
+def _stretch(nodes: Sequence[Node]) -> Stretch:
+    hinted = {name for node in nodes if node.device for name in node.names}
+    names = dict.fromkeys(name for node in nodes for name in node.names if name not in hinted)
+    products = [node for node in nodes if node.macs]
+    weights = sum(x.type.nbytes for node in products for x in node.inputs if x.constant)
+    return Stretch(tuple(names), weights > sum(node.output.type.nbytes for node in products))
+
+
+def first_axis(graph: Graph, stretch: Stretch, axes: Sequence[str], pieces: int) -> str | None:
+    """The first of `axes` along which the stretch can be cut."""
+    for axis in axes if stretch.names else ():
+        try:
+            split(graph, [Split(axis, [1] * pieces, nodes=stretch.names)])
+        except InputError:
+            continue
+        return axis
+    return None

@@ -1,0 +1,87 @@
+"""One way to run a model, compiled and timed."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from fissile import compiler
+from fissile.ir.graph import Graph
+from fissile.options import Options
+from fissile.runtime.engine import Engine
+from fissile.runtime.executable import Executable
+from fissile.runtime.watch import Watch
+from fissile.sharing.stretches import Stretch
+
+FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 40, 0.4
+
+
+class Timing(NamedTuple):
+    """Of one stretch."""
+
+    seconds: float
+    """From the end of the stretch before it."""
+    busy: dict[str, float]
+    """What each device spent on its piece."""
+
+
+class Trial:
+    def __init__(self, graph: Graph, options: Options, engine: Engine) -> None:
+        self.options = options
+        optimised = compiler.optimise(graph, options, engine.machine)
+        program = compiler.plan(optimised, options, engine.machine)
+        self._executable = Executable(program, engine)
+        # Zero is an index that every axis has.
+        inputs = [np.full(x.shape, x.dtype.kind == "f", x.dtype) for x in program.inputs.values()]
+        self._tensors = [*inputs, *(np.empty(x.shape, x.dtype) for x in program.outputs.values())]
+        self.run()  # some drivers compile on the first launch
+
+    def run(self, watch: Watch | None = None) -> float:
+        began = time.perf_counter()
+        self._executable.run(self._tensors, watch)
+        return time.perf_counter() - began
+
+    def timings(self, stretches: Sequence[Stretch]) -> list[Timing]:
+        runs: list[list[Timing]] = []
+        deadline = time.perf_counter() + SECONDS
+        while len(runs) < FEWEST_RUNS or (len(runs) < MOST_RUNS and time.perf_counter() < deadline):
+            runs.append(self._watched(stretches))
+        return [
+            Timing(
+                median(timing.seconds for timing in found),
+                {name: min(timing.busy[name] for timing in found) for name in found[0].busy},
+            )
+            for found in zip(*runs, strict=True)
+        ]
+
+    def _watched(self, stretches: Sequence[Stretch]) -> list[Timing]:
+        numbers = {name: i for i, stretch in enumerate(stretches) for name in stretch.names}
+        watch, busy = Watch(), [defaultdict[str, float](float) for _ in stretches]
+        watch.begin(self._executable.program)
+        ends = [time.perf_counter()] * (len(stretches) + 1)
+        self.run(watch)
+        for span in watch.spans:
+            for stage, start, stop in watch.steps(span):
+                if found := [numbers[name] for name in stage.node.names if name in numbers]:
+                    ends[found[0] + 1] = max(ends[found[0] + 1], stop)
+                    busy[found[0]][span.target] += (stop - start) * bool(stage.node.device)
+        ends = list(accumulate(ends, max))
+        return [Timing(ends[i + 1] - ends[i], dict(own)) for i, own in enumerate(busy)]
+
+
+def race(trials: Sequence[Trial]) -> list[float]:
+    """Each one's median time. They take turns, so that a busy spell slows them all."""
+    times: list[list[float]] = [[] for _ in trials]
+    deadline = time.perf_counter() + 2 * SECONDS * len(trials)
+    for turn in range(MOST_RUNS):
+        if turn >= FEWEST_RUNS and time.perf_counter() > deadline:
+            break
+        for own, trial in zip(times, trials, strict=True):
+            own += (trial.run(), trial.run())
+    return [median(own) for own in times]

@@ -1,0 +1,1 @@
+"""ONNX Runtime's execution providers, which is how NPUs are reached."""
