@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -29,6 +30,10 @@ class Cropper:
     @property
     def input(self) -> Value:
         return self.graph.inputs[0]
+
+    @cached_property
+    def _grains(self) -> dict[Node, tuple[int, ...]]:
+        return {node: grains(node.access, node.output.shape) for node in self.graph.nodes}
 
     def reads(self, wanted: Mapping[str, Region]) -> list[Region]:
         """What these regions of the outputs need of the input: the inputs of `crop`, in order."""
@@ -67,7 +72,7 @@ class Cropper:
             demand.setdefault(self.graph.outputs[name], []).append(region)
         for node in reversed(self.graph.nodes):
             if node.output in demand:
-                steps = grains(node.access, node.output.shape)
+                steps = self._grains[node]
                 demand[node.output] = self._settled(node.output, demand[node.output], steps)
                 for region in demand[node.output]:
                     for x, read in _operands(node, region):
