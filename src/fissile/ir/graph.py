@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from fissile.ir.access import Access
 from fissile.ir.constant import Constant
@@ -63,11 +63,11 @@ class Node:
 
     @property
     def types(self) -> tuple[TensorType, ...]:
-        return tuple(x.type for x in self.inputs)
+        return tuple([x.type for x in self.inputs])
 
     @cached_property
     def access(self) -> Access:
-        return self.op.access(*self.types)
+        return _access(self.op, self.types)
 
     @cached_property
     def macs(self) -> int:
@@ -75,6 +75,12 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<Node {self.name!r} {self.op.name}>"
+
+
+@lru_cache(maxsize=256)
+def _access(op: Op, types: tuple[TensorType, ...]) -> Access:
+    """Layers repeat, and every pass makes its nodes anew."""
+    return op.access(*types)
 
 
 @dataclass(frozen=True)

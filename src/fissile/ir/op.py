@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,14 @@ from fissile.ir.access import Access, Region, Whole
 from fissile.ir.types import Array, TensorType
 
 
+class _Plain(ABCMeta):
+    """Passes spend much of their time in `isinstance`, which virtual subclasses would slow."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
 @dataclass(frozen=True)
-class Op(ABC):
+class Op(metaclass=_Plain):
     """One pure function from tensors to one tensor, in logical axes.
 
     Subclasses name their inputs; `infer`, `access` and `macs` take their types, in order. Two laws

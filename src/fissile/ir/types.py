@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any, TypeAlias
 
@@ -61,7 +61,7 @@ class TensorType:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return prod(self.shape) * self.dtype.itemsize
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -74,7 +74,9 @@ class TensorType:
         return TensorType(tuple(shape), self.dtype, quantization=kept)
 
     def with_order(self, order: Order) -> TensorType:
-        return self if order == self.order else replace(self, order=order)
+        if order == self.order:
+            return self
+        return TensorType(self.shape, self.dtype, order, self.quantization)
 
     def __str__(self) -> str:
         text = f"{self.dtype.name}[{'x'.join(map(str, self.shape))}]"

@@ -227,7 +227,7 @@ class Builder(Draft):
 
     def with_rank(self, x: Value, rank: int) -> Value:
         """Adds leading axes of size 1."""
-        return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
+        return x if x.rank >= rank else self.reshape(x, (1,) * (rank - x.rank) + x.shape)
 
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:
         axes = tuple(resolve_axis(axis, x.rank) for axis in perm)

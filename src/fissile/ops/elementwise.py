@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fissile.errors import ModelError
 from fissile.ir.access import Access, Follows, Region, Whole, broadcasting
 from fissile.ir.draft import Draft
 from fissile.ir.graph import Value
@@ -18,6 +19,8 @@ from fissile.ops.expression import Expr, Fn, argument, call
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     """The common shape of tensors of one rank, whose axes of size 1 stretch."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
     require(len({len(shape) for shape in shapes}) == 1, "the ranks differ")
     result = []
     for extents in zip(*shapes, strict=True):
@@ -50,8 +53,8 @@ class Map(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         for node in self.body.walk():
-            if node.fn is Fn.ARGUMENT:
-                require(inputs[node.value].dtype == node.dtype, f"it takes {node.dtype}")
+            if node.fn is Fn.ARGUMENT and inputs[node.value].dtype != node.dtype:
+                raise ModelError(f"it takes {node.dtype}")
         shape = broadcast_shape([x.shape for x in inputs])
         return TensorType(shape, self.body.dtype, quantization=self.quantization)
 

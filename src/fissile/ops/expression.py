@@ -10,11 +10,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fissile.errors import ModelError
 from fissile.ir.op import require
 from fissile.ir.types import BOOL, FLOAT64, Array, DType
 
@@ -178,26 +180,11 @@ class Expr:
 
     def walk(self) -> Iterator[Expr]:
         """Each distinct node once, operands first."""
-        seen: set[Expr] = set()
-        pending = [(self, False)]
-        while pending:
-            node, ready = pending.pop()
-            if ready:
-                yield node
-            elif node not in seen:
-                seen.add(node)
-                pending += [(node, True), *((x, False) for x in reversed(node.operands))]
+        return iter(_in_order(self) if self.operands else (self,))
 
     def substitute(self, arguments: Sequence[Expr]) -> Expr:
         """This expression, with `arguments[i]` in place of argument `i`."""
-        new: dict[Expr, Expr] = {}
-        for node in self.walk():
-            if node.fn is Fn.ARGUMENT:
-                new[node] = arguments[node.value]
-            else:
-                operands = tuple(new[x] for x in node.operands)
-                new[node] = Expr(node.fn, node.dtype, operands, node.value)
-        return new[self]
+        return _substituted(self, tuple(arguments))
 
     def evaluate(self, arguments: Sequence[Array]) -> Array:
         known: dict[Expr, Array] = {}
@@ -218,29 +205,79 @@ class Expr:
         return known[self]
 
 
+# A model spells the same few expressions in every layer, and again at every size. These caches
+# spare building them anew, and make equal ones identical, which is quick to see.
+_remembered = lru_cache(maxsize=4096)
+
+
+@_remembered
+def _in_order(root: Expr) -> tuple[Expr, ...]:
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    pending = [(root, False)]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending += [(node, True), *((x, False) for x in reversed(node.operands))]
+    return tuple(order)
+
+
+@_remembered
+def _substituted(root: Expr, arguments: tuple[Expr, ...]) -> Expr:
+    new: dict[Expr, Expr] = {}
+    for node in root.walk():
+        if node.fn is Fn.ARGUMENT:
+            new[node] = arguments[node.value]
+        else:
+            operands = tuple(new[x] for x in node.operands)
+            new[node] = Expr(node.fn, node.dtype, operands, node.value)
+    return new[root]
+
+
+@_remembered
+def _argument(position: int, dtype: DType) -> Expr:
+    return Expr(Fn.ARGUMENT, dtype, value=position)
+
+
+@_remembered
+def _literal(value: float, spelling: str, dtype: DType) -> Expr:
+    """The `spelling` tells apart numbers that compare equal, such as 0.0 and -0.0."""
+    with np.errstate(over="ignore"):
+        return Expr(Fn.LITERAL, dtype, value=np.asarray(value, dtype).item())
+
+
+@_remembered
+def _call(fn: Fn, operands: tuple[Expr, ...]) -> Expr:
+    return Expr(fn, BOOL if fn in COMPARISONS else operands[0].dtype, operands)
+
+
 def argument(position: int, dtype: DTypeLike) -> Expr:
-    return Expr(Fn.ARGUMENT, np.dtype(dtype), value=position)
+    return _argument(position, np.dtype(dtype))
 
 
 def literal(value: float, dtype: DTypeLike) -> Expr:
-    with np.errstate(over="ignore"):
-        return Expr(Fn.LITERAL, np.dtype(dtype), value=np.asarray(value, dtype).item())
+    make = _literal if type(value) in (int, float) else _literal.__wrapped__
+    return make(value, repr(value), np.dtype(dtype))
 
 
-def _unify(operands: Sequence[Expr | float], what: str) -> tuple[Expr, ...]:
-    types = list(dict.fromkeys(x.dtype for x in operands if isinstance(x, Expr)))
-    require(len(types) == 1, f"{what} needs one element type, not {' and '.join(map(str, types))}")
-    return tuple(x if isinstance(x, Expr) else literal(x, types[0]) for x in operands)
+def _unify(operands: Sequence[Expr | float], fn: Fn) -> tuple[Expr, ...]:
+    types = list(dict.fromkeys([x.dtype for x in operands if isinstance(x, Expr)]))
+    if len(types) != 1:
+        found = " and ".join(map(str, types))
+        raise ModelError(f"{fn.name.lower()} needs one element type, not {found}")
+    return tuple([x if isinstance(x, Expr) else literal(x, types[0]) for x in operands])
 
 
 def call(fn: Fn, *operands: Expr | float) -> Expr:
-    typed = _unify(operands, fn.name.lower())
-    return Expr(fn, BOOL if fn in COMPARISONS else typed[0].dtype, typed)
+    return _call(fn, _unify(operands, fn))
 
 
 def select(condition: Expr, chosen: Expr | float, otherwise: Expr | float) -> Expr:
     require(condition.dtype == BOOL, f"a condition must be bool, not {condition.dtype}")
-    typed = _unify((chosen, otherwise), "select")
+    typed = _unify((chosen, otherwise), Fn.SELECT)
     return Expr(Fn.SELECT, typed[0].dtype, (condition, *typed))
 
 

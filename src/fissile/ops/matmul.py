@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fissile.errors import ModelError
 from fissile.ir.access import Access, Reduced, Window, broadcasting
 from fissile.ir.op import Op, Partials, require
 from fissile.ir.types import FLOAT64, INT32, INT64, Array, DType, TensorType
@@ -18,7 +19,8 @@ def accumulator(x: DType, w: DType) -> DType:
     """The type of a sum of products: int32 for 8-bit inputs, int64 for 16-bit, else unchanged."""
     if x.kind in "iu" and w.kind in "iu" and max(x.itemsize, w.itemsize) <= 2:
         return INT32 if x.itemsize == 1 else INT64
-    require(x == w and x.kind != "b", f"{x} cannot be multiplied by {w}")
+    if x != w or x.kind == "b":
+        raise ModelError(f"{x} cannot be multiplied by {w}")
     return x
 
 

@@ -50,7 +50,7 @@ def make_program(
     def placed(node: Node) -> Placement:
         axes = variable.get(node.output, frozenset())
         found = place(node, axes)
-        return precedents.narrowed(node, found, resources) if precedents and axes else found
+        return precedents.narrowed(node, found, axes, resources) if precedents else found
 
     flow = Flow(graph, storage, placed)
     plan = find_plan(flow, resources, budget, precedents.groups(flow) if precedents else None)

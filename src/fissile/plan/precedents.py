@@ -11,8 +11,6 @@ from fissile.plan.flow import Flow
 from fissile.plan.placement import Placement
 from fissile.plan.stream import Schedule
 
-_AMPLE = 4
-
 
 @dataclass
 class Precedents:
@@ -21,18 +19,20 @@ class Precedents:
     _kernels: dict[str, str] = field(default_factory=dict)
     _groups: dict[object, Mapping[str, int]] = field(default_factory=dict)
 
-    def narrowed(self, node: Node, placement: Placement, resources: Resources) -> Placement:
+    def narrowed(
+        self, node: Node, placement: Placement, changing: frozenset[int], resources: Resources
+    ) -> Placement:
         """With only the kernel that the node had before, whose code and weights exist."""
-        if len(placement.offers) == 1:
+        offers = placement.offers
+        if len(offers) == 1 or not changing:
             return placement
         known = self._kernels.get(node.output.name)
-        same = (offer for offer in placement.offers if offer.name == known)
-        # The choice will stand for larger sizes too, where fetching weights counts for less.
-        offer = next(same, None) or min(
-            placement.offers,
-            key=lambda o: resources.with_weights(_AMPLE * o.cycles, o.weight_bytes),
-        )
-        self._kernels[node.output.name] = offer.name
+        offer = next((offer for offer in offers if offer.name == known), None)
+        if offer is None:
+            # The choice will stand for larger images too, where only arithmetic counts.
+            fewest = min(offers, key=lambda offer: offer.cycles)
+            offer = resources.quickest(offers) if changing == {0} else fewest
+            self._kernels[node.output.name] = offer.name
         return replace(placement, offers=(offer,))
 
     def groups(self, flow: Flow) -> Mapping[str, int] | None:

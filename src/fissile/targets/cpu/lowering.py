@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -203,10 +204,12 @@ def _supports(node: Expr, machine: Machine) -> bool:
     return node.fn in (Fn.ARGUMENT, Fn.LITERAL, Fn.CAST, Fn.LOOKUP) or node.fn in _rules(node)
 
 
+@lru_cache(maxsize=1024)
 def can_lower(body: Expr, machine: Machine) -> bool:
     return all(_supports(node, machine) for node in body.walk())
 
 
+@lru_cache(maxsize=1024)
 def expression_cycles(body: Expr) -> float:
     """About what one vector costs."""
     return sum(
