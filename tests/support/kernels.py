@@ -167,7 +167,9 @@ def any_orders(rng, example):
 
 def cut_of(offer, rng=None):
     if offer.axes is not None:
-        return Axes(*(a if a is not None and offer.granule[a] else None for a in offer.axes))
+        axes = (a if a is not None and offer.granule[a] else None for a in offer.axes)
+        # An axis that is not cut has its edges compiled in, which is other code.
+        return Axes(*(a if rng is None or flip(rng, 0.7) else None for a in axes))
     axes = [axis for axis, granule in enumerate(offer.granule) if granule]
     if rng is not None:
         axes = [axis for axis in axes if flip(rng, 0.8)]

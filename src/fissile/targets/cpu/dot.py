@@ -91,7 +91,7 @@ class Dot:
     def broadcast(self, group: Val) -> Ready:
         """One group of activations, for every lane."""
         if self.group == 1:
-            return self.ready(group.splat(self.lanes))
+            return (group.to(INT32).splat(self.lanes),)
         words = group.bits_as(INT32).splat(self.lanes)
         return self.ready(self.flipped(words.bits_as(group.dtype)))
 

@@ -75,9 +75,12 @@ class Slide:
         return self.size > UNROLLED_TAPS and not self.transposed
 
     def columns(
-        self, code: Code, phase: Phase, start: Int, length: int, extent: Int
+        self, code: Code, phase: Phase, start: Int, length: int, extent: Int, skips: bool = True
     ) -> Iterator[tuple[list[Int], list[Column]]]:
-        """Loops over one row of the window for a run of pixels. Yields taps and what they read."""
+        """Loops over one row of the window for a run of pixels. Yields taps and what they read.
+
+        If it `skips`, columns that are known to be padding are left out.
+        """
         if self.is_looped:
             for tap in code.loop(self.size):
                 found = []
@@ -93,7 +96,7 @@ class Slide:
             for pixel in range(length):
                 uses.setdefault(pixel * phase.stride + shift, []).append((pixel, position))
         found = [Column(j, phase.outside(start, length, j, extent), uses[j]) for j in sorted(uses)]
-        if inside := [column for column in found if column.outside is not True]:
+        if inside := [column for column in found if not skips or column.outside is not True]:
             yield [tap for tap, _ in phase.taps], inside
 
     def phases(self) -> list[Phase]:

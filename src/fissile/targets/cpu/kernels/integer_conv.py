@@ -17,11 +17,22 @@ from typing import NamedTuple
 import numpy as np
 
 from fissile.ir.op import Op
-from fissile.ir.types import INT32, INT64, UINT8, Array, DType, Shape
+from fissile.ir.types import INT8, INT32, INT64, UINT8, Array, DType, Shape
 from fissile.ops.conv import Convolution
 from fissile.targets.cpu.dot import Dot, DotSums, Group, holds, is_narrow
-from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, ceil_div, select
-from fissile.targets.cpu.frame import Frame, Kernel, Span
+from fissile.targets.cpu.dsl import (
+    Bool,
+    Int,
+    Pointer,
+    Val,
+    Variable,
+    ceil_div,
+    maximum,
+    minimum,
+    select,
+)
+from fissile.targets.cpu.dsl.values import mangled
+from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.nest import equal, known
 from fissile.targets.cpu.quantized import joined, part_of
 from fissile.targets.cpu.requantize import Finish, Piece, finishing
@@ -221,6 +232,11 @@ class Products(Kernel):
         return self.depth * (self.columns.size if self.joins else 1)
 
     @property
+    def staged(self) -> int:
+        """The room for a copy of a joined line."""
+        return max(1 << (self.line - 1).bit_length(), 16)
+
+    @property
     def row_steps(self) -> int:
         return -(-self.line // self.dot.group) * (1 if self.joins else self.columns.size)
 
@@ -245,7 +261,7 @@ class Products(Kernel):
     def emit(self, frame: Frame) -> None:
         frame = as_image(frame)
         code, (batch, channels, rows, columns) = frame.code, frame.region
-        stage = code.stack(frame.input(0).dtype, self.joins * self.tile.pixels * self.line)
+        stage = code.stack(frame.input(0).dtype, self.joins * self.tile.pixels * self.staged)
         extras = code.stack(self.dot.sums, padded(self.tile.pixels, 4))
         groups, inside = Span(0, 1), channels
         if self.groups > 1:
@@ -300,7 +316,7 @@ class Products(Kernel):
                 yield row_tap, [0], self._joined(frame, run, corner, zeros, stage)
                 continue
             for taps, columns in self.columns.columns(
-                code, phase, run.x, run.length, source.shape[3]
+                code, phase, run.x, run.length, source.shape[3], skips=False
             ):
                 lines = [
                     Group(
@@ -327,18 +343,38 @@ class Products(Kernel):
             first = pixel * slide.stride - slide.before
             ends = (first, first + slide.size - 1)
             outside = (run.phase.outside(run.x, run.length, j, source.shape[3]) for j in ends)
-            copied, copy = reduce(or_, outside, has_gaps), stage + pixel * self.line
+            copied, copy = reduce(or_, outside, has_gaps), stage + pixel * self.staged
+            start, column = corner + first * across, code.index(run.x * slide.stride + first)
             for is_copied in code.either(copied):
-                for tap in code.loop(slide.size) if is_copied else ():
-                    at = code.index(run.x * slide.stride + first + tap)
-                    is_padding = (at < 0) | (at >= source.shape[3])
-                    start = (corner + (first + tap) * across).unless(is_padding, zeros)
-                    stride = 1 if known(along, 1) else select(is_padding, 1, along)
-                    for c in range(self.depth):
-                        copy[tap * self.depth + c] = start[c * stride]
-            start = (corner + first * across).unless(copied, copy)
-            lines.append(Group(start, self.line, 1, [(pixel, 0)]))
+                if is_copied and has_gaps is False and frame.machine.has_masks:
+                    self._copy_line(source, start, column, zeros, copy)
+                elif is_copied:
+                    self._copy_columns(source, start, column, zeros, copy)
+            lines.append(Group(start.unless(copied, copy), self.line, 1, [(pixel, 0)]))
         return lines
+
+    def _copy_line(
+        self, source: View, start: Pointer, column: Val, zeros: Pointer, copy: Pointer
+    ) -> None:
+        """In one store, since a load that spans several would have to wait for them."""
+        code, lanes = start.code, self.staged
+        before = minimum(maximum(-column, 0), self.columns.size) * self.depth
+        until = minimum(maximum(source.shape[3] - column, 0), self.columns.size) * self.depth
+        places = code.iota(lanes, INT8)
+        inside = (places >= before.to(INT8)) & (places < until.to(INT8))
+        name, one = f"llvm.masked.load.{mangled(start.dtype, lanes)}.p0", code.constant(1, INT32)
+        copy.store(code.call(name, start.dtype, lanes, start, one, inside, zeros[0].splat(lanes)))
+
+    def _copy_columns(
+        self, source: View, start: Pointer, column: Val, zeros: Pointer, copy: Pointer
+    ) -> None:
+        _, along, _, across = source.strides
+        for tap in start.code.loop(self.columns.size):
+            is_padding = (column + tap < 0) | (column + tap >= source.shape[3])
+            pixel = (start + tap * across).unless(is_padding, zeros)
+            stride = 1 if known(along, 1) else select(is_padding, 1, along)
+            for c in range(self.depth):
+                copy[tap * self.depth + c] = pixel[c * stride]
 
     def _sum_windows(self, frame: Frame, run: _Run, stage: Pointer, extras: Pointer) -> None:
         """Leaves `excess` times the sum of each pixel's window in `extras`."""

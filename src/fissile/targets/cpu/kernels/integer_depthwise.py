@@ -181,7 +181,9 @@ class Depthwise(Kernel):
         totals = [[Variable(field(j, fields - 1)) for j in range(vectors)] for _ in range(length)]
         (phase,) = self.columns.phases()
         for group, rows in self._row_groups(frame, at, zeros):
-            for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
+            for taps, columns in self.columns.columns(
+                code, phase, x, length, source.shape[3], skips=False
+            ):
                 for column in columns:
                     loaded = []
                     for row in rows:
