@@ -13,6 +13,7 @@ from fissile.runtime import system
 from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader
 from fissile.runtime.pool import Pool
+from fissile.runtime.trial import checked
 from fissile.runtime.weights import WeightStore
 from fissile.targets.cpu.machine import Machine
 
@@ -28,7 +29,7 @@ class Workspace:
 
     def __init__(self, pool: Pool | None) -> None:
         self.process = os.getpid()
-        self._pool = pool
+        self.pool = pool
         self.arena: Array = system.allocate(0)
         self.kept: dict[Hashable, Any] = {}
         """What devices keep beside this arena."""
@@ -46,9 +47,9 @@ class Workspace:
         self.callers = self.call[_LISTED:]
         self.call[CallField.CALLER] = self.address + 8 * _LISTED
         self.call[CallField.ARENA] = system.address(self.arena)
-        if self._pool is not None:
-            self.call[CallField.PARALLEL_FOR] = self._pool.parallel_for
-            self.call[CallField.POOL] = self._pool.address
+        if self.pool is not None:
+            self.call[CallField.PARALLEL_FOR] = self.pool.parallel_for
+            self.call[CallField.POOL] = self.pool.address
 
     def reserve(self, arena_bytes: int, tensors: int) -> None:
         if len(self.arena) < arena_bytes or len(self.callers) < tensors:
@@ -59,8 +60,9 @@ class Workspace:
 
 class Engine:
     def __init__(self, machine: Machine, threads: int) -> None:
-        self.machine, self.threads = machine, threads
         self.cache = Cache.default()
+        machine = checked(machine, self.cache)
+        self.machine, self.threads = machine, threads
         self.loader = Loader(machine, self.cache)
         self.weights = WeightStore()
         self._idle: list[Workspace] = [self._new_workspace()]

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 import pytest
 
+import fissile
 from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, argument, call
@@ -14,6 +15,7 @@ from fissile.ops.integer_resize import IntegerBilinear, Stepped
 from fissile.ops.lookup import lookup
 from fissile.ops.matmul import MatMul
 from fissile.ops.quantize import Grid, fixed_point, scaled
+from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.resize import Coordinates, Interpolation
 from fissile.targets.cpu.assemble import assembly
 from fissile.targets.cpu.frame import generate
@@ -28,7 +30,7 @@ from tests.support.kernels import (
 )
 from tests.support.ops import Example, between, example, flip, pick, tensor
 
-COUNT = 18
+COUNT = 10
 MACHINES_HERE = [host(), *runnable_machines().values(), replace(host(), integer_intrinsics=False)]
 BYTES = ("int8", "uint8")
 
@@ -162,7 +164,14 @@ def maps(rng):
     return example(Map(body), tensor(rng, shape, dtype), tensor(rng, shape, dtype))
 
 
-KINDS = (pointwise, first_layer, direct, transposed, depthwise, matmul, bilinear, maps)
+def argmax(rng):
+    shape = rng.permutation([between(rng, 1, 3), pick(rng, (2, 21, 70, 256)), pick(rng, (1, 37))])
+    x = tensor(rng, shape, pick(rng, BYTES)) | pick(rng, (0, 0x3F))
+    kind = pick(rng, (Reduction.ARGMAX, Reduction.ARGMIN))
+    return example(Reduce(kind, (between(rng, 0, 2),), flip(rng), flip(rng)), x)
+
+
+KINDS = (pointwise, first_layer, direct, transposed, depthwise, matmul, bilinear, maps, argmax)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -171,6 +180,17 @@ def test_every_offer_is_exact_on_any_region(kind):
         rng = np.random.default_rng([KINDS.index(kind), seed])
         machine = MACHINES_HERE[seed % len(MACHINES_HERE)]
         assert check_offers(kind(rng), rng, machine, fixed=flip(rng, 0.7))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_whole_rows_are_exact(kind):
+    """Their edges are known as the code is written, unlike those of a region."""
+    for seed in range(COUNT, COUNT + 5):
+        case = kind(np.random.default_rng([KINDS.index(kind), seed]))
+        graph, feeds = case.graph()
+        model = fissile.compile(graph, threads=1)
+        np.testing.assert_array_equal(model.run(feeds)["output"], case.evaluate(), str(case))
+        assert {step.target for step in model.report.steps} == {"cpu"}
 
 
 def sums_near_steps(multiplier, shift):

@@ -190,7 +190,7 @@ class Saturation:
 
 
 def packed_store(body: Expr, known: Mapping[Expr, Val]) -> Val | None:
-    """The value of a store to bytes from several registers, in fewer instructions than its rules'."""
+    """A store to bytes from several registers, in fewer instructions than the rules give."""
     if (stored := Saturation.match(body)) is None:
         return None
     steps, ends = known[stored[0]], stored[1]

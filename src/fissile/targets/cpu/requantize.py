@@ -108,7 +108,7 @@ class Finish:
                     sums = [whole.shuffle(picks[i : i + lanes]) for i in range(0, 4 * lanes, lanes)]
                 results = list(zip(sums, batch, (piece.filled for piece in batch), strict=True))
             else:
-                steps = [self._steps(piece.sums, piece.numbers) for piece in batch]
+                steps = [self.steps(piece.sums, piece.numbers) for piece in batch]
                 packed = self.saturation.narrow((steps * BATCH)[:BATCH], woven)
                 results = [
                     (part_of(packed, i * lanes, n * lanes), batch[i], count)
@@ -135,7 +135,7 @@ class Finish:
                     first += size
                     break
 
-    def _steps(self, x: Val, numbers: Sequence[Val]) -> Val:
+    def steps(self, x: Val, numbers: Sequence[Val]) -> Val:
         assert self.saturation is not None
         signed = self.saturation.keeps_sign
         if self.scaling is Scaling.FIXED:
@@ -217,7 +217,7 @@ def finishing(context: Context[Op], axis: int, weights: Callable[[], Array]) -> 
         if total != sums or len(values) < len(factors) or sums in rest.walk():
             continue
         reach = partial(_reach, bias, weights)
-        if (chosen := _scaling(values, stored[1], context.machine, reach)) is not None:
+        if (chosen := choose_scaling(values, stored[1], context.machine, reach)) is not None:
             scaling, numbers = chosen[0], np.stack([row.view(INT32) for row in chosen[1]])
             left = None if rest == argument(0, node.dtype) else rest
             finish = Finish(context.arity, left, scaling, stored[1], len(numbers))
@@ -245,7 +245,7 @@ def _scaled(steps: Expr) -> Sequence[Expr] | None:
     return None
 
 
-def _scaling(
+def choose_scaling(
     values: Sequence[Array], ends: Saturation, machine: Machine, reach: Callable[[], Array]
 ) -> tuple[Scaling, Sequence[Array]] | None:
     """The quickest that is exact for every channel."""

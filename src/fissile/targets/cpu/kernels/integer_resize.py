@@ -13,6 +13,7 @@ from fissile.targets.cpu.dsl import Int, Val, Variable, maximum, minimum
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel
 from fissile.targets.cpu.kernels.resize import tap_table
+from fissile.targets.cpu.quantized import Saturation, part_of
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, vectors_of
 from fissile.targets.cpu.window import image_axes
@@ -27,12 +28,12 @@ def integer_bilinear(context: Context[IntegerBilinear]) -> Iterator[Offer]:
         return
     wide = FLOAT32 if not op.fixed_point else INT32 if x.dtype.itemsize == 1 else INT64
     lanes, channels = machine.lanes_of(wide), x.shape[1]
-    block = lanes * max(machine.registers // 8, 1)
+    block = lanes * (4 if machine.registers > 16 else 2)
     vectors = context.result.size // max(channels, 1) * -(-channels // lanes)
     yield Offer(
         "resize bilinear",
         Bilinear(channels, lanes, block, wide, context.epilogue),
-        cycles=20 + vectors * (7 + context.store_cycles),
+        cycles=20 + vectors * (5 + context.store_cycles),
         granule=(1, block, 1, 1),
         axes=image_axes(4),
         weights=tuple(tap_table(axis) for axis in op.axes if axis is not None),
@@ -91,17 +92,22 @@ class Bilinear(Kernel):
                     for variable, corner in zip(variables, corners, strict=True):
                         variable.value = corner
             cursor = self.epilogue.at(frame, n, c, y, x)
-            for (first, count), variables in zip(parts, held, strict=True):
-                blend = self._blend(
-                    [variable.value for variable in variables], weights, source.dtype
-                )
-                cursor.store(blend, 1, count, {1: first})
+            blends = [self._blend([corner.value for corner in own], weights) for own in held]
+            limits = np.iinfo(source.dtype)
+            if source.dtype.itemsize > 1:
+                for (first, count), blend in zip(parts, blends, strict=True):
+                    inside = minimum(maximum(blend, int(limits.min)), int(limits.max))
+                    cursor.store(inside.to(source.dtype), 1, count, {1: first})
+                continue
+            ends = Saturation(source.dtype, 0, int(limits.min), int(limits.max))
+            lanes = self.lanes << (len(parts) - 1).bit_length()
+            packed = part_of(ends.narrow((blends * 4)[:4]), 0, lanes)
+            cursor.store(packed, 1, sum(count for _, count in parts))
 
-    def _blend(self, corners: Sequence[Val], weights: Sequence[Val], dtype: DType) -> Val:
+    def _blend(self, corners: Sequence[Val], weights: Sequence[Val]) -> Val:
         left, right = weights
         if self.wide != FLOAT32:
             total = corners[0] * left + corners[1] * right
-            return ((total + 2**19 - (total < 0).to(self.wide)) >> 20).to(dtype)
+            return (total + 2**19 - (total < 0).to(self.wide)) >> 20
         total = corners[0] * left + corners[1] * left + corners[2] * right + corners[3] * right
-        limits = np.iinfo(dtype)
-        return minimum(maximum((total + 0.5).to(INT32), int(limits.min)), int(limits.max)).to(dtype)
+        return (total + 0.5).to(INT32)

@@ -14,6 +14,7 @@ from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.fold import UNROLL, Fibres, Spot, fibres
 from fissile.targets.cpu.frame import Frame, Kernel, View
 from fissile.targets.cpu.lowering import divide, greatest, least
+from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.nest import Axis, axes_of, corner, lanes_for, results, unwrapped
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
@@ -60,9 +61,12 @@ class Fold(Kernel):
             for axis in range(rank)
         ]
 
+    def lanes(self, machine: Machine, dtype: DType) -> int:
+        return lanes_for(machine, [dtype, INT32])
+
     def emit(self, frame: Frame) -> None:
         places = self.places(len(frame.input(0).shape))
-        lanes = lanes_for(frame.machine, [frame.input(0).dtype, INT32])
+        lanes = self.lanes(frame.machine, frame.input(0).dtype)
         for part in unwrapped(frame, [places]):
             x, outputs = part.input(0), range(len(part.region))
             lined_up = x.picked([places.index(a) if a in places else None for a in outputs])

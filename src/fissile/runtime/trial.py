@@ -1,0 +1,82 @@
+"""Tries the integer intrinsics against portable code, once for each processor.
+
+Emulators and hypervisors have claimed instructions that they then computed wrongly.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from fissile.ir.types import INT8, INT32, UINT8
+from fissile.runtime.cache import Cache
+from fissile.runtime.loader import Loader
+from fissile.targets.cpu.dot import Dot, Instruction
+from fissile.targets.cpu.dsl import Code, Pointer, Val
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.quantized import Saturation, lookup
+from fissile.targets.cpu.requantize import Finish, choose_scaling
+
+_ROUNDS = 256
+_BYTES = 3 * 64
+"""What one round reads."""
+_PASSED, _FAILED = b"passed", b"failed"
+
+
+def checked(machine: Machine, cache: Cache) -> Machine:
+    """This processor, without its integer intrinsics if they are wrong."""
+    identity = ("trial", llvm.llvm_version_info, machine)
+    key = "t" + hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
+    if (verdict := cache.get(key)) is None:
+        verdict = _PASSED if _agrees(machine) else _FAILED
+        cache.put(key, verdict)
+    return machine if verdict == _PASSED else replace(machine, integer_intrinsics=False)
+
+
+def _agrees(machine: Machine) -> bool:
+    data = np.random.default_rng(0).integers(0, 256, (_ROUNDS, _BYTES), UINT8)
+    data[:4] = np.array([[0], [127], [128], [255]])
+    loader = Loader(machine, Cache(None))
+    trial = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(loader.load((), lambda: _code(machine)))
+    return bool(trial(data.ctypes.data) == 0)
+
+
+def _code(machine: Machine) -> Code:
+    """Leaves with 1 where the two ways differ."""
+    code = Code(machine)
+    data = code.pointer_parameter()
+    for first in code.loop(0, _ROUNDS * _BYTES, _BYTES):
+        quick = list(_results(data + first, machine))
+        code.machine = replace(machine, integer_intrinsics=False)
+        for ours, plain in zip(quick, _results(data + first, machine), strict=True):
+            with code.when(ours.differs(plain).any()):
+                code.leave(1)
+        code.machine = machine
+    return code
+
+
+def _results(data: Pointer, machine: Machine) -> Iterator[Val]:
+    """One use of each intrinsic that `machine` has, or its equal if the code may use none."""
+    code, dot = data.code, Dot.choose(machine, INT8, INT8)
+    lanes, is_quick = dot.lanes, code.machine.integer_intrinsics
+    sums = data.to(INT32).load(lanes)
+    x = (data + 64).to(dot.elements).load(lanes * dot.group)
+    w = (data + 128).to(INT8).load(lanes * dot.group)
+    if is_quick or dot.instruction is Instruction.PLAIN:
+        yield dot.add(sums, dot.ready(x), dot.ready(w))
+    else:
+        products = x.to(INT32) * w.to(INT32)
+        yield sum((products.shuffle(range(i, x.lanes, 4)) for i in range(4)), sums)
+    yield lookup(data.load(lanes), bytes(range(255, -1, -1)), UINT8)
+    values = [np.array([1_234_567_891], INT32), np.array([-7], INT32)]
+    for ends in (Saturation(INT8, 5, -128, 100), Saturation(UINT8, 0, 0, 255)):
+        chosen = choose_scaling(values, ends, code.machine, lambda: np.array([[-1], [1]]) << 30)
+        assert chosen is not None
+        numbers = [code.constant(row.view(INT32)[0], INT32, lanes) for row in chosen[1]]
+        steps = Finish(2, None, chosen[0], ends).steps(sums >> 15, numbers)
+        yield ends.narrow([steps, sums >> 1, sums >> 16, sums >> 23])
