@@ -58,13 +58,18 @@ def fuse(graph: Graph, takes_epilogue: Callable[[Node], bool]) -> Graph:
 
 
 def _owners(graph: Graph, is_core: Callable[[Node], bool]) -> dict[Node, Node]:
-    """The core that each map would be the epilogue of. Later cores choose first.
+    """The core that each map would be the epilogue of. Deeper cores choose first.
 
-    So a residual add goes to the producer that runs last, and the other keeps its own bias.
+    So a residual add goes to the longer branch. The shortcut keeps its own bias, and in a stream it
+    can run ahead and let go of its input's rows.
     """
     position = {node: at for at, node in enumerate(graph.nodes)}
     owners: dict[Node, Node] = {}
-    for core in filter(is_core, reversed(graph.nodes)):
+    depth: dict[Value, int] = {}
+    for node in graph.nodes:
+        before = max(depth.get(x, 0) for x in node.inputs)
+        depth[node.output] = before + (not isinstance(node.op, Map | View))
+    for core in sorted(filter(is_core, reversed(graph.nodes)), key=lambda n: -depth[n.output]):
         taken, closed = [core], 0
         pending: list[int] = []
         while len(taken) <= MOST_MAPS and not graph.is_output(taken[-1].output):

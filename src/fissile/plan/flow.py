@@ -64,6 +64,8 @@ class Unit:
     buffer: Buffer
     edges: list[Edge] = field(default_factory=list)
     readers: list[Edge] = field(default_factory=list)
+    depth: int = 0
+    """The most units on a path to it."""
     escapes: bool = False
     """Whether its output must be whole however the units are grouped."""
     wave: int = 0
@@ -130,6 +132,9 @@ class Flow:
                     source.buffer.can_roll &= source.extent(ROWS) == source.buffer.extent(ROWS)
                 # The parts of such a concat would each have to start at their own row.
                 source.escapes |= isinstance(node.op, Concat) and node.op.axis in unit.axes[:3]
+        # Short branches are pulled first, so that they are done with the rows that long ones pass.
+        unit.edges.sort(key=lambda edge: (self.units[edge.source].depth, edge.bounds[ROWS].high))
+        unit.depth = self.units[unit.edges[-1].source].depth + 1 if unit.edges else 0
         self._positions[node.output] = position
         self.units.append(unit)
 

@@ -205,7 +205,9 @@ class _Group:
         demand, newest, oldest = 0, -np.inf, np.inf
         for edge in unit.readers:
             reader, bounds = self._reaches[edge.reader], edge.bounds[ROWS]
-            low, high = _first(bounds, reader.oldest), _stop(bounds, reader.newest)
+            is_ahead = len(unit.readers) > 1 and self._is_shortcut(self._flow.units[edge.reader])
+            low = _first(bounds, reader.newest if is_ahead else reader.oldest)
+            high = _stop(bounds, reader.newest)
             step = reader.band * bounds.scale / bounds.divisor
             if not bounds.scale:
                 high = step = low + extent
@@ -219,6 +221,12 @@ class _Group:
         band = np.ceil(np.minimum(band, demand) / granule) * granule
         slack = np.where((demand % granule == 0) & _in_step(unit, granule), 0, granule - 1)
         return band, newest + slack, oldest
+
+    def _is_shortcut(self, unit: Unit) -> bool:
+        """Whether a unit has finished its band by the time that a longer branch begins its own."""
+        if unit.placement is None or not len(unit.edges) == len(unit.readers) == 1:
+            return False
+        return self._flow.units[unit.readers[0].reader].edges[-1] is not unit.readers[0]
 
     def _add_work(
         self, position: int, unit: Unit, mean: Array, granules: Sequence[Any], band: Array

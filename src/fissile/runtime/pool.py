@@ -65,7 +65,7 @@ class Pool:
         signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_ssize_t)
         serve, stop = signature(load(_serve)), signature(load(_stop))
         words = system.allocate(8 * (_Shared.WORKERS + threads * _Worker.SIZE)).view(INT64)
-        self.address = system.address(words)
+        self.address, self._words = system.address(words), words
         # Python's own locks are plain semaphores on every system, and are safe without the GIL.
         api = ctypes.pythonapi
         words[_Shared.ACQUIRE] = system.function_address(api.PyThread_acquire_lock)
@@ -82,6 +82,11 @@ class Pool:
             threading.Thread(
                 target=_live, args=arguments, name=f"fissile-{worker}", daemon=True
             ).start()
+
+    @property
+    def sleeping(self) -> int:
+        """How many workers are asleep."""
+        return int(self._words[_Shared.WORKERS + _Worker.ASLEEP :: _Worker.SIZE].sum())
 
 
 def _live(

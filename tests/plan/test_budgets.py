@@ -1,0 +1,50 @@
+"""The arenas that the docs promise for real models. Planning alone shows them."""
+
+import pytest
+
+import fissile
+from fissile import compiler
+from fissile.options import Options
+from fissile.sizes import parse_budget
+from fissile.targets.cpu.machine import host
+from tests.support.files import model_path
+
+FULL_HD = {"input": (1, 3, 1080, 1920)}
+
+
+def planned(file_name, memory, threads=1, shapes=None):
+    """The arena's bytes, and the MACs over those of the uncut model."""
+    options = Options.checked(threads, memory)
+    graph = compiler.optimise(fissile.read(model_path(file_name), shapes), options, host())
+    program = compiler.plan(graph, options, host())
+    return program.arena_bytes, sum(stage.macs for stage in program.stages) / graph.macs
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("name", "memory"), [("denoiser", "4MiB"), ("unet", "16MiB")])
+def test_large_images(name, memory, threads):
+    arena, work = planned(f"{name}.onnx", memory, threads, FULL_HD)
+    assert arena <= parse_budget(memory)
+    assert work <= 1.05
+
+
+def test_float_mobilenet():
+    assert planned("mobilenetv2.onnx", "min")[0] <= 640 * 1024
+
+
+@pytest.mark.parametrize(
+    ("name", "kib", "most_work"),
+    [
+        ("mobilenet_v2_224_int8", 160, 1.02),
+        ("mobilenet_v2_224_int8", 96, 1.15),
+        ("mcunet_detection_int8", 42, 1.02),
+        ("mcunet_vww_int8", 24, 1.02),
+        ("mlperf_vww_int8", 16, 1.02),
+        ("person_detect_int8", 16, 1.02),
+        ("mlperf_resnet8_int8", 14, 1.02),
+    ],
+)
+def test_integer_models(name, kib, most_work):
+    arena, work = planned(f"{name}.tflite", kib * 1024)
+    assert arena <= kib * 1024
+    assert work <= most_work

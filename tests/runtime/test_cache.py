@@ -1,0 +1,77 @@
+import os
+
+import numpy as np
+import pytest
+
+import fissile
+from fissile.runtime import cache
+from fissile.runtime.cache import Cache
+
+X = {"x": np.arange(-6, 6, dtype=np.float32).reshape(3, 4)}
+
+
+def compiled_functions():
+    b = fissile.Builder()
+    model = fissile.compile(b.build(b.relu(b.input("x", (3, 4)))), threads=1)
+    np.testing.assert_array_equal(model.run(X)["output"], np.maximum(X["x"], 0))
+    return model._engine.loader.compiled
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FISSILE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_second_model_compiles_nothing(folder):
+    assert compiled_functions() == len(list(folder.glob("f*"))) > 0
+    assert compiled_functions() == 0
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"\xcc" + data[100:]],
+)
+def test_damaged_entries_are_rebuilt(folder, damage):
+    count = compiled_functions()
+    for entry in folder.iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    assert compiled_functions() == count
+    assert compiled_functions() == 0
+
+
+def test_an_entry_is_not_taken_for_another(folder):
+    store = Cache(folder)
+    store.put("one", b"code")
+    (folder / "one.entry").rename(folder / "other.entry")
+    assert store.get("other") is None
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs POSIX permissions")
+def test_an_entry_that_others_could_write_is_not_run(folder):
+    store = Cache(folder)
+    store.put("key", b"code")
+    assert store.get("key") == b"code"
+    (folder / "key.entry").chmod(0o666)
+    assert store.get("key") is None
+
+
+def test_it_works_where_nothing_can_be_written(folder):
+    folder.write_text("a file is in the folder's place")
+    assert compiled_functions() == compiled_functions() > 0
+
+
+def test_off_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("FISSILE_CACHE", "off")
+    monkeypatch.chdir(tmp_path)
+    assert compiled_functions() == compiled_functions() > 0
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_oldest_entries_go_first(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 2500)
+    for age in range(5):
+        Cache(folder).put(f"key{age}", bytes(1000))
+        os.utime(folder / f"key{age}.entry", (age, age))
+    assert sorted(entry.stem for entry in folder.iterdir()) == ["key2", "key3", "key4"]

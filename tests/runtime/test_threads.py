@@ -1,0 +1,111 @@
+"""The pool's life: it sleeps, wakes, survives a fork and an interrupt, and ends with its model."""
+
+import gc
+import multiprocessing
+import os
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import fissile
+from fissile.runtime import pool, system
+from fissile.runtime.watch import Watch
+from tests.support.graphs import feeds_for
+from tests.support.running import program_of
+
+
+def blur(side, layers=2, **options):
+    b = fissile.Builder()
+    x = b.input("x", (1, 4, side, side))
+    for channels in [32] * layers + [1]:
+        x = b.conv(x, np.ones((channels, x.shape[1], 5, 5)) / (25 * x.shape[1]), padding=2)
+    graph = b.build(x)
+    return fissile.compile(graph, **options), feeds_for(graph)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return condition()
+
+
+def test_idle_workers_sleep_and_wake_again():
+    model, feeds = blur(48, threads=3)
+    assert max(group.workers for group in program_of(model).groups) == 3
+    first = model.run(feeds)["output"]
+    workspace = model._engine.borrow()
+    model._engine.release(workspace)
+    for _ in range(20):
+        assert eventually(lambda: workspace.pool.sleeping == 2)
+        np.testing.assert_array_equal(model.run(feeds)["output"], first)
+
+
+def test_workers_end_with_their_model():
+    before = set(threading.enumerate())
+    model, feeds = blur(48, threads=3)
+    model.run(feeds)
+    workers = set(threading.enumerate()) - before
+    assert len(workers) == 2
+    del model
+    gc.collect()
+    assert eventually(lambda: not any(worker.is_alive() for worker in workers))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_run_the_model():
+    model, feeds = blur(48, threads=2)
+    expected = model.run(feeds)["output"]
+
+    def child():
+        np.testing.assert_array_equal(model.run(feeds)["output"], expected)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+def test_a_long_run_shows_progress_and_can_be_stopped():
+    model, feeds = blur(1200, layers=4, threads=2, memory="8MiB")
+    shares, out = [], {"output": np.full((1, 1, 1200, 1200), np.nan, np.float32)}
+
+    def interrupt(share):
+        shares.append(share)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        model._run(feeds, out, Watch(interrupt))
+    assert 0 <= shares[0] < 1
+    assert np.isnan(out["output"]).any()
+    assert not np.isnan(model.run(feeds, out)["output"]).any()
+
+
+def test_the_callers_subnormals_are_left_alone():
+    model, feeds = blur(16, threads=1)
+    model.run(feeds)
+    assert np.float32(1e-38) / np.float32(8) > 0
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "150000 100000"}, [2]),
+        ({"cpu.max": "max 100000"}, []),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, [3]),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_cgroup_quotas(tmp_path, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert sorted(set(system._quotas(tmp_path))) == cores
+
+
+def test_too_many_threads_are_refused():
+    with pytest.raises(fissile.InputError, match="threads is"):
+        blur(8, threads=pool.MOST_THREADS + 1)

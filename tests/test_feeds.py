@@ -1,0 +1,76 @@
+"""Arrays as people have them: the right answer, or an error that names the cause."""
+
+import numpy as np
+import pytest
+
+import fissile
+
+X = np.arange(24, dtype=np.float32).reshape(1, 4, 6) - 9
+
+
+@pytest.fixture(scope="module")
+def model():
+    b = fissile.Builder()
+    return fissile.compile(b.build({"y": b.relu(b.input("x", (1, 4, 6)))}), threads=1)
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        np.asfortranarray(X),
+        np.repeat(X, 2, axis=2)[:, :, ::2],
+        X.astype(">f4"),
+        X.astype(np.float64),
+        read_only(X),
+        np.frombuffer(b"\0" + X.tobytes(), np.float32, offset=1).reshape(X.shape),
+        X[0],
+        X.astype(int).tolist(),
+    ],
+)
+def test_any_form_of_the_same_numbers(model, given):
+    np.testing.assert_array_equal(model.run({"x": given})["y"], np.maximum(X, 0))
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        ({}, r"'x' \(float32\[1x4x6\]\) is missing"),
+        ({"x": X, "z": X}, "no input 'z'"),
+        ({"x": X.reshape(1, 6, 4)}, r"'x'.*1, 4, 6.*1, 6, 4"),
+        ({"x": X.astype(np.uint8)}, r"'x' must be float32\[1x4x6\], but uint8\[1x4x6\] came"),
+        ({"x": "cat.png"}, "'x' must be float32"),
+        ({"x": [[1], [2, 3]]}, "'x' is no array"),
+    ],
+)
+def test_wrong_inputs(model, feeds, message):
+    with pytest.raises(fissile.InputError, match=message):
+        model.run(feeds)
+
+
+def test_memory_mapped_files(model, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    out = {"y": np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float32, X.shape)}
+    assert model.run({"x": np.load(tmp_path / "x.npy", mmap_mode="r")}, out)["y"] is out["y"]
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.maximum(X, 0))
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        ({"z": X.copy()}, "no output 'z'"),
+        ({"y": X[0].copy()}, "must be an array of float32"),
+        ({"y": X.astype(np.float64)}, "float64"),
+        ({"y": read_only(X)}, "writeable"),
+        ({"y": np.asfortranarray(X)}, "C-contiguous"),
+        ({"y": X}, "shares memory"),
+    ],
+)
+def test_outputs_that_are_unsafe_to_write(model, out, message):
+    with pytest.raises(fissile.InputError, match=message):
+        model.run({"x": X}, out)
