@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fissile
-from fissile.runtime import cache
+from fissile.runtime import cache, loader
 from fissile.runtime.cache import Cache
 
 X = {"x": np.arange(-6, 6, dtype=np.float32).reshape(3, 4)}
@@ -31,7 +31,11 @@ def test_a_second_model_compiles_nothing(folder):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"\xcc" + data[100:]],
+    [
+        lambda data: b"",
+        lambda data: data[:-9],
+        lambda data: data[:50] + bytes([data[50] ^ 1]) + data[51:],
+    ],
 )
 def test_damaged_entries_are_rebuilt(folder, damage):
     count = compiled_functions()
@@ -39,6 +43,20 @@ def test_damaged_entries_are_rebuilt(folder, damage):
         entry.write_bytes(damage(entry.read_bytes()))
     assert compiled_functions() == count
     assert compiled_functions() == 0
+
+
+def test_a_warm_start_writes_no_kernel(folder, monkeypatch):
+    compiled_functions()
+    monkeypatch.setattr(loader, "generate", None)
+    assert compiled_functions() == 0
+
+
+def test_changed_source_leaves_no_stale_kernel(folder, monkeypatch):
+    compiled_functions()
+    monkeypatch.setattr(loader, "_source_digest", lambda: b"another version")
+    monkeypatch.setattr(loader, "generate", None)
+    with pytest.raises(TypeError, match="not callable"):
+        compiled_functions()
 
 
 def test_an_entry_is_not_taken_for_another(folder):

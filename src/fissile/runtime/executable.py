@@ -20,7 +20,6 @@ from fissile.plan.table import encode
 from fissile.runtime.engine import Engine, Workspace
 from fissile.runtime.system import address
 from fissile.runtime.watch import Watch
-from fissile.targets.cpu.frame import generate
 from fissile.targets.cpu.target import CPU
 from fissile.targets.registry import Setting, open_target
 from fissile.targets.work import Run, Runner, Work
@@ -74,8 +73,7 @@ class NativeSegment:
 
     def __init__(self, groups: Sequence[Group], weights: Sequence[Array], engine: Engine) -> None:
         table, machine, self._loader = encode(groups), engine.machine, engine.loader
-        load = self._loader.load
-        kernels = [load(key, partial(generate, *key, machine)) for key in table.kernels]
+        kernels = [self._loader.load_kernel(*key) for key in table.kernels]
         self._stages, self._weights = table.stages, weights
         self._lists = [
             np.array(words, INT64) for words in (table.words, kernels, [*map(address, weights)])
@@ -88,7 +86,7 @@ class NativeSegment:
             (int(CallField.TASK), self._task(watched=False)),
             (int(CallField.STATUS), 0),
         ]
-        entry = load(run_function, partial(run_function, machine))
+        entry = self._loader.load(run_function, partial(run_function, machine))
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(entry)
         offers = (stage.pace.offer for stage in table.stages.values())
         self._is_long = sum(offer.cycles for offer in offers if offer) > LONG_CYCLES

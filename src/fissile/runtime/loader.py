@@ -1,16 +1,26 @@
-"""Generated functions, compiled or found in the cache, and linked into this process."""
+"""Generated functions, compiled or found in the cache, and linked into this process.
+
+A function is named by its own text, so its cache entry is never stale. Writing that text is most of
+what a warm start would cost, so a second entry leads to the name from the kernel's description and
+from fissile's own source.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import pickle
 from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from fissile.runtime.cache import Cache
 from fissile.targets.cpu import assemble
 from fissile.targets.cpu.dsl import Code
+from fissile.targets.cpu.frame import Kernel, generate
 from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.signature import Signature
 
 
 class Loader:
@@ -21,9 +31,10 @@ class Loader:
         self.compiled = 0
         """How many functions LLVM had to compile."""
         self._cache = cache
-        self._by_key: dict[Hashable, int] = {}
+        self._by_key: dict[Hashable, str] = {}
         self._by_name: dict[str, llvm.ResourceTracker] = {}
         self._jit = llvm.create_lljit_compiler(assemble.target_machine(machine))
+        self._toolchain = f"{llvm.llvm_version_info} {assemble.RECIPE} {machine}".encode()
 
     def __len__(self) -> int:
         return len(self._by_name)
@@ -31,26 +42,62 @@ class Loader:
     def load(self, key: Hashable, generate: Callable[[], Code]) -> int:
         """The address of the function that `key` stands for."""
         if key not in self._by_key:
-            self._by_key[key] = self._link(generate())
-        return self._by_key[key]
+            self._by_key[key] = self._compile(generate())
+        return self._address(self._by_key[key])
 
-    def _link(self, code: Code) -> int:
-        # Code is named by its own text, so no cache entry is ever stale.
-        machine = self.machine
-        identity = (
-            llvm.llvm_version_info,
-            assemble.RECIPE,
-            machine.triple,
-            machine.cpu,
-            machine.features,
-        )
-        name = "f" + hashlib.sha256(f"{identity}{code.module('f')}".encode()).hexdigest()[:40]
-        if name not in self._by_name:
-            image = self._cache.get(name)
-            if image is None:
-                image = assemble.object_file(code.module(name), machine)
-                self.compiled += 1
-                self._cache.put(name, image)
-            library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-            self._by_name[name] = library.export_symbol(name).link(self._jit, name)
+    def load_kernel(self, kernel: Kernel, signature: Signature) -> int:
+        key = (kernel, signature)
+        if key not in self._by_key:
+            shortcut = self._shortcut(kernel, signature)
+            name = ((shortcut and self._cache.get(shortcut)) or b"").decode()
+            if not (name and self._link_cached(name)):
+                name = self._compile(generate(kernel, signature, self.machine))
+                if shortcut:
+                    self._cache.put(shortcut, name.encode())
+            self._by_key[key] = name
+        return self._address(self._by_key[key])
+
+    def _shortcut(self, kernel: Kernel, signature: Signature) -> str | None:
+        """None for another package's kernel, whose source may have changed unseen."""
+        if not type(kernel).__module__.startswith("fissile.") or not _source_digest():
+            return None
+        # Pickle is only a faithful spelling here: nothing is ever unpickled.
+        return self._named("k", _source_digest() + pickle.dumps((kernel, signature)))
+
+    def _named(self, prefix: str, contents: bytes) -> str:
+        return prefix + hashlib.sha256(self._toolchain + contents).hexdigest()[:40]
+
+    def _compile(self, code: Code) -> str:
+        name = self._named("f", code.module("f").encode())
+        if not self._link_cached(name):
+            image = assemble.object_file(code.module(name), self.machine)
+            self.compiled += 1
+            self._cache.put(name, image)
+            self._link(name, image)
+        return name
+
+    def _link_cached(self, name: str) -> bool:
+        if name not in self._by_name and (image := self._cache.get(name)) is not None:
+            self._link(name, image)
+        return name in self._by_name
+
+    def _link(self, name: str, image: bytes) -> None:
+        library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        self._by_name[name] = library.export_symbol(name).link(self._jit, name)
+
+    def _address(self, name: str) -> int:
         return int(self._by_name[name][name])
+
+
+@cache
+def _source_digest() -> bytes:
+    """Of all that kernels are made from. Empty if the source is not at hand."""
+    package = Path(__file__).parents[1]
+    files = sorted(f for part in ("ir", "ops", "targets") for f in (package / part).rglob("*.py"))
+    try:
+        return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).digest() if files else b""
+    except OSError:
+        return b""
+
+
+_source_digest()  # now, while the files are those that were imported
