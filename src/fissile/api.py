@@ -29,10 +29,10 @@ def compile(
         shapes: Input shapes by name. Without them, symbolic sizes follow each call.
         threads: By default, the cores that this process may use.
         memory: The arena's budget: bytes, a size such as "96KiB" or "2 GB", or "min".
-        split: Cuts in space, such as "h:1,1" or "cout:2,1,1", or `Split` objects.
+        split: Cuts in space, such as "h:1,1", "h:3@cpu,1@opencl" or "auto", or `Split` objects.
         devices: The targets that may be used, preferred first.
         hints: Where nodes should run, by name or glob.
-        precision: "f32".
+        precision: "f32", or "bf16" to halve the weights of matrix products and convolutions.
         tune: Whether to measure candidate kernels.
     """
     options = Options.checked(threads, memory, split, devices, hints, precision, tune)

@@ -71,7 +71,8 @@ def convert(value: str, dtype: DType, lanes: int, mode: str = "") -> str:
 def choose(condition: str, chosen: str, otherwise: str, dtype: DType, lanes: int) -> str:
     """A vector's condition must be as wide as its elements."""
     if lanes > 1:
-        condition = convert(condition, np.dtype(f"i{dtype.itemsize}"), lanes) + " != 0"
+        mask = np.dtype(f"i{dtype.itemsize}")
+        condition = f"{convert(condition, mask, lanes)} != {c_number(0, mask, lanes)}"
     return f"(({condition}) ? {chosen} : {otherwise})"
 
 

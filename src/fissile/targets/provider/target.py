@@ -83,7 +83,7 @@ class Provider(Target):
 
 @kernel(PROVIDER, Op)
 def subgraph(node: Node) -> Iterator[Offer]:
-    """Any node of floats that can be written as ONNX. Providers round integers in their own ways."""
+    """Any node of floats that ONNX can hold. Each provider rounds integers its own way."""
     from fissile.formats.onnx.write import to_onnx
 
     inputs = [x for x in dict.fromkeys(node.inputs) if x.constant is None]

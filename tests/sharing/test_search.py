@@ -1,0 +1,117 @@
+"""`split="auto"`, on devices whose times are made up, so that no test depends on a clock."""
+
+import numpy as np
+import pytest
+
+import fissile
+from fissile.ir.interpret import interpret
+from fissile.sharing import search
+from fissile.sharing.stretches import find_stretches
+from fissile.sharing.trial import Timing, Trial
+from tests.support.answers import assert_same_outputs
+from tests.support.devices import Card, plug_in
+from tests.support.graphs import feeds_for
+
+DEVICES = ["reference", "card"]
+
+
+def network():
+    """A large image, a small one with large weights, and a tiny head."""
+    b, rng = fissile.Builder(), np.random.default_rng(0)
+    x = b.input("x", (1, 8, 32, 32))
+
+    def conv(name, x, channels, **geometry):
+        weights = rng.normal(size=(channels, x.shape[1], 3, 3)).astype("f4") / 8
+        with b.named(name):
+            return b.relu(b.conv(x, weights, padding=1, **geometry))
+
+    x = conv("wide 2", conv("wide 1", x, 8), 8)
+    x = conv("deep 2", conv("deep 1", x, 128, stride=8), 128)
+    with b.named("head"):
+        return b.build(b.reduce("mean", x, (2, 3)))
+
+
+@pytest.fixture
+def clock(monkeypatch, tmp_path):
+    """Sets each device's seconds for a whole stretch, and what sharing it costs on each axis."""
+    monkeypatch.setenv("FISSILE_CACHE", str(tmp_path))
+    plug_in(monkeypatch, Card)
+    trials = []
+
+    def set_times(alone, overhead):
+        def timings(self, stretches):
+            trials.append(self.options)
+            cuts, found = {cut.nodes: cut for cut in self.options.splits}, []
+            for stretch in stretches:
+                scale = 1e-6 if stretch.names == ("head",) else 1
+                if (cut := cuts.get(stretch.names)) is None:
+                    found.append(Timing(scale * alone[self.options.devices[0]], {}))
+                    continue
+                pieces = zip(cut.devices, cut.shares, strict=True)
+                busy = {name: alone[name] * share / sum(cut.shares) for name, share in pieces}
+                found.append(Timing(max(busy.values()) + overhead[cut.axis], busy))
+            return found
+
+        def race(finalists):
+            stretches = find_stretches(network())
+            return [sum(t.seconds for t in timings(trial, stretches)) for trial in finalists]
+
+        monkeypatch.setattr(Trial, "timings", timings)
+        monkeypatch.setattr(search, "race", race)
+        return trials
+
+    return set_times
+
+
+def compiled(**options):
+    graph = network()
+    model = fissile.compile(graph, split="auto", **{"devices": DEVICES} | options)
+    assert_same_outputs(model.run(feeds_for(graph)), interpret(graph, feeds_for(graph)))
+    return model
+
+
+def test_each_stretch_gets_its_own_axis_and_shares_follow_the_speeds(clock):
+    clock({"reference": 1, "card": 3}, {"h": 0.1, "cout": 0.01})
+    cuts = {name: cut for cut in compiled().report.cuts for name in cut.nodes}
+    assert (cuts["wide 1"].axis, cuts["wide 1"].sizes) == ("h", (24, 8))
+    assert (cuts["deep 2"].axis, cuts["deep 2"].sizes) == ("cout", (96, 32))
+    assert cuts["deep 2"].devices == tuple(DEVICES)
+    assert "head" not in cuts
+
+
+def test_where_sharing_loses_the_quickest_device_has_it_all(clock):
+    clock({"reference": 2, "card": 1}, {"h": 5, "cout": 5})
+    report = compiled().report
+    assert not report.cuts
+    assert {step.target for step in report.steps} == {"card"}
+
+
+def test_the_result_is_cached(clock):
+    trials = clock({"reference": 1, "card": 1}, {"h": 0.1, "cout": 0.2})
+    first = compiled().report
+    trials.clear()
+    assert compiled().report.cuts == first.cuts != ()
+    assert not trials
+
+
+def test_a_hinted_node_stays_where_it_was_put(clock):
+    clock({"reference": 1, "card": 1}, {"h": 0.1, "cout": 0.2})
+    steps = compiled(hints={"wide 1": "card"}).report.steps
+    assert {step.target for step in steps if "wide 1" in step.nodes} == {"card"}
+
+
+def test_with_real_times_the_answers_hold(monkeypatch):
+    monkeypatch.setenv("FISSILE_CACHE", "off")
+    monkeypatch.setattr("fissile.sharing.trial.MOST_RUNS", 3)
+    monkeypatch.setattr(search, "LEAST_GAIN", 0)
+    plug_in(monkeypatch, Card)
+    compiled()
+
+
+def test_one_device_has_nothing_to_share():
+    assert not compiled(devices=["reference"]).report.cuts
+
+
+def test_a_file_cannot_be_cut_by_timing():
+    with pytest.raises(fissile.UnsupportedError, match="auto"):
+        fissile.rewrite(network(), split="auto")
