@@ -91,7 +91,7 @@ def plan(
 ) -> Program:
     """`graph` is optimised. The code will not depend on the sizes of the `symbolic` input axes."""
     placers = {
-        fixed: _placer(graph, options, Setting(machine, options.threads, fixed))
+        fixed: _placer(graph, options, Setting(machine, options.threads, fixed, options.precision))
         for fixed in (False, True)
     }
     choices = placers[True].choose(graph)

@@ -28,6 +28,7 @@ class Options:
     recompute: bool = True
     sharing: tuple[str, ...] = ()
     """The devices among which `split="auto"` has yet to share the work."""
+    precision: str = "f32"
 
     @property
     def named_devices(self) -> list[str]:
@@ -46,9 +47,8 @@ class Options:
     ) -> Options:
         if precision not in ("f32", "bf16"):
             raise InputError(f'precision is {precision!r}; it may be "f32" or "bf16"')
-        if precision != "f32" or tune:
-            asked = "tune=True" if tune else 'precision="bf16"'
-            raise UnsupportedError(f"{asked} is not available in this version")
+        if tune:
+            raise UnsupportedError("tune=True is not available in this version")
         if not isinstance(hints or {}, Mapping) or not all(
             isinstance(name, str) for hint in (hints or {}).items() for name in hint
         ):
@@ -59,6 +59,7 @@ class Options:
             () if split is None or split == AUTO else parse_splits(split),
             _devices(devices),
             dict(hints or {}),
+            precision=precision,
         )
         for device in options.named_devices:
             open_target(device, Setting(host()))

@@ -57,6 +57,8 @@ class Setting:
     threads: int = 1
     fixed: bool = True
     """If false, its code will be wanted again at other sizes."""
+    precision: str = "f32"
+    """With "bf16", the weights of products and convolutions may be rounded to it."""
 
 
 class Target:

@@ -11,13 +11,14 @@ from typing import Generic, TypeVar
 from fissile.errors import DeviceError
 from fissile.ir.graph import Node
 from fissile.ir.op import Op
-from fissile.ir.types import Array, TensorType
+from fissile.ir.types import FLOAT32, Array, DType, TensorType
 from fissile.ops.elementwise import Fused, core_of
 from fissile.ops.views import Slice
 from fissile.targets.cpu import kernels
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.lowering import can_lower, expression_cycles
 from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.narrow import FEW_WEIGHTS, NARROW, narrowed
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import Setting, Target, target
 
@@ -33,6 +34,8 @@ class Context(Generic[Core]):
     machine: Machine
     fixed: bool
     """If false, the code will serve other sizes: choose tiles by the weights' shape alone."""
+    weight_type: DType = FLOAT32
+    """What a tile's panels hold."""
 
     @property
     def arity(self) -> int:
@@ -83,6 +86,15 @@ class Context(Generic[Core]):
         assert constant is not None
         return Weights((constant.key, form), nbytes, lambda: pack(constant.array))
 
+    def pack_floats(
+        self, position: int, form: Hashable, count: int, pack: Callable[[Array], Array]
+    ) -> Weights:
+        """As `pack`, for `count` floats in whole vectors, which are stored as `weight_type`."""
+        if self.weight_type == FLOAT32:
+            return self.pack(position, form, 4 * count, pack)
+        lanes = self.machine.lanes
+        return self.pack(position, (form, "bf16"), 2 * count, lambda x: narrowed(pack(x), lanes))
+
 
 @target
 class Cpu(Target):
@@ -90,6 +102,7 @@ class Cpu(Target):
     description = "this processor, with generated kernels"
     concurrent, fuses, automatic = False, True, True
     threads = 1
+    weight_type: DType = FLOAT32
 
     def __init__(self, machine: Machine, fixed: bool = True) -> None:
         self.machine, self.fixed = machine, fixed
@@ -102,13 +115,16 @@ class Cpu(Target):
             raise DeviceError(f"{CPU} takes nothing after a colon")
         cpu = cls(setting.machine, setting.fixed)
         cpu.threads = setting.threads
+        cpu.weight_type = NARROW if setting.precision == "bf16" else FLOAT32
         return cpu
 
     def cycles(self, offer: Offer) -> float:
         return offer.cycles / self.threads
 
     def context(self, node: Node) -> Context[Op]:
-        return Context(node, core_of(node.op), self.machine, self.fixed)
+        is_large = any(x.type.size > FEW_WEIGHTS for x in node.inputs[1:2])
+        stored = self.weight_type if is_large else FLOAT32
+        return Context(node, core_of(node.op), self.machine, self.fixed, stored)
 
     def offers(self, node: Node) -> list[Offer]:
         if isinstance(node.op, Fused) and not can_lower(node.op.epilogue.body, self.machine):

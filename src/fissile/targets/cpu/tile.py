@@ -18,6 +18,7 @@ from fissile.ir.types import FLOAT32, FLOAT64, Array, DType
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable, minimum, multiply_add
 from fissile.targets.cpu.frame import Span
 from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.narrow import NARROW, load_weights
 
 LINE = 64
 """Bytes in a cache line."""
@@ -31,6 +32,8 @@ class Tile:
     fold: int = 1
     """How many input elements one step takes. Each channel then has that many lanes of partial
     sums, so that few channels fill whole vectors, and one broadcast feeds more multiply-adds."""
+    stored: DType = FLOAT32
+    """The elements of its panels: float32, or `NARROW`."""
 
     @property
     def unit(self) -> int:
@@ -42,7 +45,11 @@ class Tile:
         return self.vectors * self.unit
 
     def __str__(self) -> str:
-        return f"{self.pixels}x{self.channels}" + f"/{self.fold}" * (self.fold > 1)
+        return (
+            f"{self.pixels}x{self.channels}"
+            + f"/{self.fold}" * (self.fold > 1)
+            + " bf16" * (self.stored == NARROW)
+        )
 
     def step_cycles(
         self, pixels: int | None, channels: int, sharing: int = 1, in_l1: bool = False
@@ -237,7 +244,7 @@ class Sums:
         together = (len(self._sums) + len(rows)) * vectors < rows[0].code.machine.registers
         for held in [range(len(rows))] if together else [[row] for row in range(len(rows))]:
             weights = {
-                row: [(rows[row] + j * self.lanes).load(self.lanes) for j in range(vectors)]
+                row: [load_weights(rows[row] + j * self.lanes, self.lanes) for j in range(vectors)]
                 for row in held
             }
             for pointer, uses, stride in elements:
@@ -267,8 +274,8 @@ class Lookahead:
 
     def __init__(self, following: Pointer, row_width: int, tiles: Int) -> None:
         self._next = Variable(following)
-        self._lines = 1 if not isinstance(tiles, int) else -(-row_width * 4 // (tiles * LINE))
         per_line = LINE // following.dtype.itemsize
+        self._lines = 1 if not isinstance(tiles, int) else -(-row_width // (tiles * per_line))
         self._step = minimum((row_width + tiles - 1) // tiles, self._lines * per_line)
         self._per_line = per_line
 

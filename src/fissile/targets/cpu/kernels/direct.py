@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
@@ -48,22 +48,23 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
         taps=columns.size if slides_by_one and not columns.is_looped else 1,
     )
     tile = choose_tile(machine, filters, width if context.fixed else None, longest, summed)
+    tile = replace(tile, stored=context.weight_type)
 
     def pack(weights: Array) -> Array:
         shape = (op.groups, filters, depth // tile.fold, tile.fold, rows.size, columns.size)
         in_order = weights.reshape(shape).transpose(0, 4, 2, 5, 3, 1)
         return pack_panels(in_order.reshape(op.groups, steps, filters), tile)
 
-    nbytes = 4 * op.groups * steps * padded(filters, tile.unit)
+    count = op.groups * steps * padded(filters, tile.unit)
     form = ("direct", op.groups, tile.vectors, tile.lanes, tile.fold)
-    weights = context.pack(1, form, nbytes, pack)
+    weights = context.pack_floats(1, form, count, pack)
     lines = result.size // (filters * result.shape[-1])
     products = tile.sum_cycles(machine, filters, width, summed)
     products *= rows.share_inside(x.shape[2] if x.rank == 4 else 1)
     products *= columns.share_inside(x.shape[-1]) if width <= tile.pixels and period == 1 else 1
     stores = result.shape[-1] * -(-filters // tile.lanes) * context.store_cycles
     # Panels go outermost once they no longer stay in the cache from one row to the next.
-    panels_outermost = nbytes > machine.l2 // 4 or op.groups > 1
+    panels_outermost = weights.nbytes > machine.l2 // 4 or op.groups > 1
     code = Direct(
         rows,
         columns,
@@ -150,7 +151,7 @@ class Direct(Kernel):
         for group in code.loop(*groups):
             for first, count in blocks(code, inside, self.filters, self.tile.channels):
                 skipped = group * padded(self.filters, unit) + first
-                panel = frame.weights[0].to(FLOAT32) + skipped * self.steps
+                panel = frame.weights[0].to(self.tile.stored) + skipped * self.steps
                 width = padded(count, unit)
                 ahead = (
                     None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -13,6 +13,7 @@ from fissile.ops.matmul import MatMul
 from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, ceil_div, minimum, multiply_add, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.narrow import load_weights
 from fissile.targets.cpu.nest import (
     Axis,
     Part,
@@ -82,6 +83,7 @@ def matmul(context: Context[MatMul]) -> Iterator[Offer]:
             in_place=context.epilogue_operands,
         )
         return
+    tile = replace(tile, stored=context.weight_type)
     # A panel and the next must stay in L2 beside the rows. Partial sums wait in the output.
     slab = depth
     if result.dtype == FLOAT32 and machine.l2 and (rows > tile.pixels or not context.fixed):
@@ -91,8 +93,8 @@ def matmul(context: Context[MatMul]) -> Iterator[Offer]:
         slabs = [pack_panels(weights[..., k : k + slab, :], tile) for k in range(0, depth, slab)]
         return slabs[0] if len(slabs) == 1 else np.concatenate(slabs, axis=-1)
 
-    nbytes = 4 * b.size // columns * padded(columns, tile.lanes)
-    panels_outermost = nbytes > machine.l2 // 4
+    count = b.size // columns * padded(columns, tile.lanes)
+    panels_outermost = count * tile.stored.itemsize > machine.l2 // 4
     form = ("matmul", b.shape, tile.vectors, tile.lanes, slab)
     yield Offer(
         f"matmul {tile}",
@@ -100,7 +102,7 @@ def matmul(context: Context[MatMul]) -> Iterator[Offer]:
         cycles,
         granule,
         axes,
-        weights=(context.pack(1, form, nbytes, pack),),
+        weights=(context.pack_floats(1, form, count, pack),),
         packed=frozenset({1}),
         pixels_per_pass=0 if panels_outermost else tile.pixels,
         in_place=context.epilogue_operands if slab == depth else frozenset(),
@@ -192,10 +194,11 @@ class _Product(Kernel):
                     sums[i] = [load(line, 0, part) for part in panel.parts]
         pixels = [line[LEFT] + times(panel.skipped, product.left_stride) for line in lines]
         for k in code.loop(panel.depth):
+            step = panel.start + times(k, panel.row_stride)
             weights = [
-                (panel.start + times(k, panel.row_stride) + times(first, panel.stride)).load(
-                    lanes, lanes if panel.is_padded else filled, panel.stride
-                )
+                load_weights(step + first, lanes)
+                if panel.is_padded
+                else (step + times(first, panel.stride)).load(lanes, filled, panel.stride)
                 for first, filled in panel.parts
             ]
             for i, pixel in enumerate(pixels):
@@ -224,7 +227,7 @@ class Packed(_Product):
         sizes = (*batch, depth * padded(columns, self.tile.lanes))
         dense = dense_strides(sizes, tuple(range(len(sizes))))
         strides = [stride * (n > 1) for n, stride in zip(batch, dense, strict=False)]
-        right = View(frame.weights[0].to(FLOAT32), self.shape, (*strides, 0, 0))
+        right = View(frame.weights[0].to(self.tile.stored), self.shape, (*strides, 0, 0))
         for product in self._products(frame, right):
             for skipped in frame.code.loop(0, depth, self.slab):
                 if not self.panels_outermost:

@@ -8,7 +8,7 @@ products are transformed back and stored. The points are 0, 1, -1 (and 2, -2), a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -97,6 +97,8 @@ def winograd(context: Context[Conv]) -> Iterator[Offer]:
         return
     if machine.l2:  # without a cache to speak of, memory is worth more than multiplies
         sizes = (4, 2) if context.fixed else (4,) if w.shape[0] * w.shape[1] <= 2**16 else (2,)
+        if context.weight_type != FLOAT32:  # the larger transform magnifies rounded weights' errors
+            sizes = (2,)
         yield from (_offer(context, size) for size in sizes)
 
 
@@ -114,7 +116,8 @@ def _offer(context: Context[Conv], size: int) -> Offer:
     else:
         tile = choose_tile(machine, filters, None, depth=summed)
         chunk = max(round(most / tile.pixels), 1) * tile.pixels
-    nbytes = 4 * positions * depth * padded(filters, tile.unit)
+    tile = replace(tile, stored=context.weight_type)
+    floats = positions * depth * padded(filters, tile.unit)
     before = context.op.pads[0][0], context.op.pads[1][0]
     code = Winograd(size, depth, filters, before, tile, chunk, not resident, context.epilogue)
 
@@ -136,7 +139,9 @@ def _offer(context: Context[Conv], size: int) -> Offer:
         granule=(1, tile.channels, size, size),
         axes=image_axes(4),
         weights=(
-            context.pack(1, ("winograd", size, tile.vectors, lanes, tile.fold), nbytes, pack),
+            context.pack_floats(
+                1, ("winograd", size, tile.vectors, lanes, tile.fold), floats, pack
+            ),
         ),
         packed=frozenset({1}),
         scratch=4 * chunk * (code.spread_pitch + code.product_pitch),
@@ -240,7 +245,8 @@ class Winograd(Kernel):
         width, fold = padded(channels, self.tile.unit), self.tile.fold
         for position in code.loop(positions):
             panel = (
-                frame.weights[0].to(FLOAT32) + (first * positions + position * width) * self.depth
+                frame.weights[0].to(self.tile.stored)
+                + (first * positions + position * width) * self.depth
             )
             ahead = None
             if self.fetch_ahead:

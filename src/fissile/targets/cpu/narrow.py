@@ -1,0 +1,45 @@
+"""Weights stored as bfloat16, the upper half of a float32, and widened again in registers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fissile.ir.types import FLOAT32, INT32, Array
+from fissile.targets.cpu.dsl import Pointer, Val
+
+NARROW = np.dtype(np.uint16)
+"""What holds the bits."""
+FEW_WEIGHTS = 2**14
+"""Up to this many stay float32: small layers lose the most accuracy, and save the least memory."""
+_GROUP = 4
+"""Floats in 128 bits, within which a byte shuffle is one quick instruction."""
+
+
+def _places(lanes: int) -> list[int]:
+    """Where each lane's weight is stored. Groups take turns between the two halves of 16 lanes."""
+    order = [0, 2, 1, 3] if lanes == 16 else range(-(-lanes // _GROUP))
+    return [group * _GROUP + i for group in order for i in range(min(lanes, _GROUP))]
+
+
+def narrowed(weights: Array, lanes: int) -> Array:
+    """Whole vectors of float32, rounded to nearest. A finite weight stays finite."""
+    import ml_dtypes
+
+    largest = np.float32(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+    vectors = weights.reshape(-1, lanes)
+    inside = np.where(np.isinf(vectors), vectors, vectors.clip(-largest, largest))
+    bits: Array = inside.astype(ml_dtypes.bfloat16).view(NARROW)
+    return bits.take(np.argsort(_places(lanes)), axis=1).reshape(weights.shape)
+
+
+def load_weights(at: Pointer, lanes: int) -> Val:
+    """One vector of float32, from either kind of panel."""
+    stored = at.load(lanes)
+    if at.dtype != NARROW:
+        return stored
+    if lanes == 1:
+        return (stored.to(INT32) << 16).bits_as(FLOAT32)
+    # Loaded into both halves of a register, every weight is within its group's 128 bits.
+    twice = stored.bits_as(INT32).shuffle([*range(lanes // 2)] * 2).bits_as(NARROW)
+    picks = [place + lanes * (lane >= lanes // 2) for lane, place in enumerate(_places(lanes))]
+    return twice.shuffle([i for pick in picks for i in (2 * lanes, pick)]).bits_as(FLOAT32)
