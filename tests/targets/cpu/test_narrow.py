@@ -14,7 +14,7 @@ from tests.support.running import run_poisoned
 RANDOM = np.random.default_rng(0)
 LAYERS = {
     "matmul": ((9, 150), (150, 131), lambda b, x, w: b.matmul(x, w)),
-    "direct": ((1, 48, 9, 9), (43, 48, 3, 3), lambda b, x, w: b.conv(x, w, strides=2)),
+    "direct": ((1, 48, 9, 9), (43, 48, 3, 3), lambda b, x, w: b.conv(x, w, stride=2)),
     "pointwise": ((1, 2000, 3, 5), (10, 2000, 1, 1), lambda b, x, w: b.conv(x, w)),
     "winograd": ((1, 48, 20, 20), (43, 48, 3, 3), lambda b, x, w: b.conv(x, w)),
 }
