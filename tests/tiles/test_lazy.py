@@ -76,6 +76,19 @@ def test_tiles_are_aligned_and_outputs_scaled():
     assert_same_outputs(dask.compute(found)[0], whole(model, x))
 
 
+def test_channels_last():
+    nodes = [
+        ("Transpose", "x", "planes", {"perm": [0, 3, 1, 2]}),
+        ("ConvTranspose", "planes w", "up", {"strides": [2, 2], "pads": [1] * 4}),
+        ("Transpose", "up", "y", {"perm": [0, 2, 3, 1]}),
+    ]
+    model = onnx_model(nodes, {"w": filters(3, 2, 4, 4)}, ("N", "H", "W", 3))
+    x = image((2, 13, 9, 3))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 5, 6, 1)), **REFERENCE)
+    assert found.chunks == ((1, 1), (10, 10, 6), (12, 6), (2,))
+    assert_same(found.compute(), whole(model, x)["y"])
+
+
 def test_chunks_below_the_halo():
     model, x = small_unet(), image((1, 3, 18, 14))
     found = fissile.map_tiles(model, da.from_array(x, (1, 3, 1, 1)), **REFERENCE)
@@ -94,7 +107,7 @@ def test_a_model_for_one_item_takes_several_or_a_bare_one():
 def test_one_model_and_few_plans_for_many_tiles(models):
     model, x = small_unet(), image((1, 3, 112, 96))
     for _ in range(2):
-        found = fissile.map_tiles(model, da.from_array(x, (1, 3, 16, 16)))
+        found = fissile.map_tiles(model, da.from_array(x, (1, 3, 16, 16)), **REFERENCE)
         assert_same(found.compute(), whole(model, x)["y"])
     (made,) = models
     assert len(made.read) == 2 * 42
@@ -124,7 +137,7 @@ def test_zarr_tiles_read_for_themselves(tmp_path):
 
 def test_nothing_runs_until_asked_and_then_only_what_is_needed(models):
     found = fissile.map_tiles(
-        small_unet(), da.ones((1, 3, 40_000, 30_000), dtype="f4", chunks=5000)
+        small_unet(), da.ones((1, 3, 40_000, 30_000), dtype="f4", chunks=10_000)
     )
     assert (found.shape, found.dtype, models) == ((1, 3, 40_000, 30_000), np.float32, [])
     found = fissile.map_tiles(

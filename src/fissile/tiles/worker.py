@@ -67,17 +67,24 @@ class TileModel:
         return dict(zip(plan.executable.program.outputs, plan(inputs), strict=True))
 
     def _plan(self, graph: Graph) -> Plan:
-        key, machine = _signature(graph), self.engine.machine
+        key = _signature(graph)
         with self._planning:
             if key not in self.plans:
-                graph = compiler.optimise(graph, self._options, machine)
-                symbolic = {x.name: self._axes for x in graph.inputs}
-                program = compiler.plan(graph, self._options, machine, symbolic)
-                self.plans[key] = Plan(graph, Executable(program, self.engine))
+                self.plans[key] = self._compile(graph)
                 if len(self.plans) > KEPT_PLANS:
                     self.plans.popitem(last=False)
             self.plans.move_to_end(key)
             return self.plans[key]
+
+    def _compile(self, graph: Graph) -> Plan:
+        options, machine = self._options, self.engine.machine
+        if options.sharing:
+            from fissile.sharing.search import settle
+
+            options = settle(graph, options, self.engine)
+        graph = compiler.optimise(graph, options, machine)
+        program = compiler.plan(graph, options, machine, {x.name: self._axes for x in graph.inputs})
+        return Plan(graph, Executable(program, self.engine))
 
 
 @lru_cache(KEPT_MODELS)
