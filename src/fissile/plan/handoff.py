@@ -107,7 +107,8 @@ class _Writer:
             for value in (x for x in node.inputs if x.constant is None and x.type.size):
                 sources = self._sources.get(value, [])
                 self._read_later |= {s for s in sources if self._numbers[s] != self._numbers[node]}
-                for source in sources or [None]:
+                writers: Sequence[Node | None] = sources
+                for source in writers or [None]:  # None stands for the caller
                     if source is not None and self.lanes[source] == lane:
                         continue
                     whole = flow.buffers[value].root if source is None else source.output

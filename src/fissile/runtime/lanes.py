@@ -38,7 +38,7 @@ class Lanes:
                         done[number].set_result(None)
 
         devices = dict.fromkeys(handoff.lane for handoff in handoffs if handoff.lane != HOST)
-        running = []
+        running: list[Future[None]] = []
         try:
             running += (self._thread(lane).submit(follow, lane) for lane in devices)
         except BaseException as error:

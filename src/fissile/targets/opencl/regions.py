@@ -9,11 +9,11 @@ from fissile.targets.work import Place
 
 
 class Rectangle(NamedTuple):
-    """`count` runs of `length` bytes, `pitch` apart."""
+    """`rows` runs of `length` bytes, `pitch` apart."""
 
     offset: int
     length: int
-    count: int
+    rows: int
     pitch: int
 
 
