@@ -34,7 +34,7 @@ def test_a_second_model_compiles_nothing(folder):
     [
         lambda data: b"",
         lambda data: data[:-9],
-        lambda data: data[:50] + bytes([data[50] ^ 1]) + data[51:],
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
     ],
 )
 def test_damaged_entries_are_rebuilt(folder, damage):
