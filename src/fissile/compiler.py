@@ -13,6 +13,7 @@ from fissile.passes.decompose import decompose
 from fissile.passes.fuse import fuse
 from fissile.passes.hints import apply_hints
 from fissile.passes.layout import assign_layouts
+from fissile.passes.narrow_sums import sum_narrow_integers
 from fissile.passes.quantized import fold_quantization
 from fissile.passes.row_partials import fold_rows_first
 from fissile.passes.signedness import prefer_signedness
@@ -75,6 +76,7 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     graph = transform(graph, options, machine.lanes)
     graph = decompose(recognize_attention(graph), runs_whole)
     graph = graph if options.memory is None else fold_rows_first(graph)
+    graph = decompose(sum_narrow_integers(graph), runs_whole)
     graph = fuse(graph, takes_epilogue)
     # An epilogue that has no kernel must not take its convolution along to the reference target.
     graph = decompose(graph, lambda node: not isinstance(node.op, Fused) or runs_whole(node))

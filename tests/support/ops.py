@@ -19,6 +19,7 @@ from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, argument, call, select
 from fissile.ops.integer_resize import IntegerBilinear, Stepped
 from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.integer_sum import WideningSum
 from fissile.ops.lines import Accumulate, ArgSort, Determinant, Fourier
 from fissile.ops.lookup import lookup
 from fissile.ops.matmul import MatMul
@@ -288,6 +289,13 @@ def reduce(rng):
     if kind.gives_index:
         x = np.round(x)  # makes ties
     return example(Reduce(kind, axes, flip(rng), kind.gives_index and flip(rng)), x)
+
+
+@family
+def widening_sum(rng):
+    x = tensor(rng, any_shape(rng), pick(rng, ("int8", "uint8", "int16")))
+    axes = tuple(axis for axis in range(x.ndim) if flip(rng)) or (0,)
+    return example(WideningSum(axes, flip(rng), np.dtype(pick(rng, ("int16", "int32")))), x)
 
 
 @family

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 import pytest
@@ -66,7 +65,8 @@ def requantised(rng, inner, axis):
     total, dtype = argument(0, "int32") + argument(1, "int32"), pick(rng, BYTES)
     if flip(rng, 0.25):
         extras.append(factors.astype("float32"))
-        steps = call(Fn.ROUND, total.cast("float32") * argument(2, "float32"))
+        apart = argument(0, "int32").cast("float32") + argument(1, "int32").cast("float32")
+        steps = call(Fn.ROUND, pick(rng, (total.cast("float32"), apart)) * argument(2, "float32"))
     elif flip(rng, 0.25):
         steps = scaled(total, factors.flat[0])
     else:
@@ -256,4 +256,4 @@ def test_each_machine_gets_its_instruction(name, instruction):
         code = generate(offer.code, dense_signature(node, offer, True), machine)
         assert re.search(instruction, assembly(code.module("kernel"), machine))
         assert not offer.scratch
-        assert offer.weights[-1].nbytes <= 4 / 3 * prod(w.shape)
+        assert offer.weights[-1].nbytes == w.size or groups > 1

@@ -65,7 +65,7 @@ class Dot:
     @property
     def effort(self) -> float:
         """What a step costs, in float multiply-adds."""
-        return {Instruction.MADD: 3.6, Instruction.PLAIN: 3}.get(self.instruction, 1)
+        return {Instruction.MADD: 2.5, Instruction.PLAIN: 3}.get(self.instruction, 1)
 
     def registers(self, machine: Machine) -> int:
         """How many are left for a tile, given what operands take beyond one each."""

@@ -67,7 +67,12 @@ def rescale_down(x: Val, multiplier: Val, right: Val, signed: bool = True) -> Va
     """
     if x.lanes == 4 and micro.has_helium(x.code.machine):
         return micro.rescale_down(x, multiplier, right, signed)
-    return _high_halves(x, multiplier, right, signed) >> (right - 1)
+    machine = x.code.machine
+    if not (machine.is_arm64 and machine.trusts("neon") and x.lanes == 4):
+        return _high_halves(x, multiplier, right, signed) >> (right - 1)
+    high = x.code.call("llvm.aarch64.neon.sqrdmulh.v4i32", INT32, 4, x, multiplier)
+    nudged = high + (high >> 31) if signed else high
+    return x.code.call("llvm.aarch64.neon.srshl.v4i32", INT32, 4, nudged, -right)
 
 
 def rescale(x: Val, multiplier: Val, shift: Val) -> Val:

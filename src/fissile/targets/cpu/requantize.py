@@ -57,7 +57,7 @@ class Scaling(Enum):
     byte. So neither rounding can cross a whole number. A negative x has 1 - offset as its offset.
     """
     FLOAT = auto()
-    """ONNX's: one float32 factor."""
+    """ONNX's: one float32 factor, and a bias too if that is added as a float."""
 
 
 _CYCLES = {Scaling.FIXED: 8, Scaling.FIXED_DOWN: 4, Scaling.FLOORED: 2, Scaling.FLOAT: 1.5}
@@ -144,7 +144,7 @@ class Finish:
             return rescale_down(x, numbers[0], numbers[1], signed)
         real, factors = x.to(FLOAT32), [number.bits_as(FLOAT32) for number in numbers]
         if self.scaling is Scaling.FLOAT:
-            product = real * factors[0]
+            product = (real + factors[1] if factors[1:] else real) * factors[0]
             if _steers_rounding(x.code.machine):
                 return _whole(product, _NEAREST)
             return maths.rint(product).to(INT32)
@@ -196,6 +196,9 @@ def finishing(context: Context[Op], axis: int, weights: Callable[[], Array]) -> 
     def each_channel(part: Expr) -> Array | None:
         if part.fn is Fn.LITERAL:
             return np.full(channels, part.value, part.dtype)
+        if part.fn is Fn.CAST and part.dtype == FLOAT32:
+            whole = each_channel(part.operands[0])
+            return None if whole is None else whole.astype(FLOAT32)
         if part.fn is not Fn.ARGUMENT or part.value == 0:
             return None
         x = context.node.inputs[context.arity + part.value - 1]
@@ -235,13 +238,15 @@ def _reach(bias: Array, weights: Callable[[], Array]) -> Array:
 
 
 def _scaled(steps: Expr) -> Sequence[Expr] | None:
-    """What is scaled, and then the multiplier and shift, or the float32 factor."""
+    """What is scaled, and then the multiplier and shift, or the float32 numbers."""
     if steps.fn is Fn.RESCALE:
         return steps.operands
     if steps.fn is Fn.ROUND and steps.dtype == FLOAT32 and steps.operands[0].fn is Fn.MUL:
         real, factor = steps.operands[0].operands
         if real.fn is Fn.CAST:
             return real.operands[0], factor
+        if real.fn is Fn.ADD and real.operands[0].fn is Fn.CAST:
+            return real.operands[0].operands[0], factor, real.operands[1]
     return None
 
 
@@ -249,9 +254,10 @@ def choose_scaling(
     values: Sequence[Array], ends: Saturation, machine: Machine, reach: Callable[[], Array]
 ) -> tuple[Scaling, Sequence[Array]] | None:
     """The quickest that is exact for every channel."""
-    if len(values) == 1:
-        factor = np.array(values[0])
-        return (Scaling.FLOAT, [factor]) if (np.abs(factor) <= 0.99).all() else None
+    if values[0].dtype == FLOAT32:
+        largest = (2**31 + sum(np.abs(bias) for bias in values[1:])) * np.abs(values[0])
+        fits = (largest <= 0.99 * 2**31).all()
+        return (Scaling.FLOAT, [np.array(row) for row in values]) if fits else None
     multiplier, shift = (np.array(row) for row in values)
     shift[multiplier == 0] = -1
     if (multiplier >= 0).all():

@@ -14,15 +14,15 @@ import numpy as np
 
 from fissile.ir.types import INT16, INT64, UINT8, Array
 from fissile.ops.conv import Convolution
-from fissile.targets.cpu.dot import Dot, Instruction
+from fissile.targets.cpu.dot import Dot, Instruction, Ready
 from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, select
-from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.frame import Frame, Kernel, View
 from fissile.targets.cpu.kernels.integer_conv import can_pack, is_depthwise
 from fissile.targets.cpu.quantized import joined, weave
 from fissile.targets.cpu.requantize import BATCH, Finish, Piece, finishing
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, runs
-from fissile.targets.cpu.window import Slide, as_image, image_axes, slides
+from fissile.targets.cpu.window import Column, Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
@@ -37,9 +37,10 @@ def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
     weights = context.node.inputs[1].array.reshape(-1, rows.size, columns.size)
     centred = weights.astype(INT64) - op.weight_zero
     ending = finishing(context, 1, lambda: centred.reshape(len(centred), -1))
-    terms = _terms(centred, dot)
-    held = machine.registers * 3 // (8 if dot.instruction is Instruction.MADD else 4)
-    code = Depthwise(rows, columns, len(weights), dot, ending.finish, len(terms), max(held, BATCH))
+    terms, held = _terms(centred, dot), max(machine.registers * 3 // 4, BATCH)
+    if dot.instruction is Instruction.MADD:
+        held = machine.registers // 2
+    code = Depthwise(rows, columns, len(weights), dot, ending.finish, terms.shape[3], held)
 
     def table() -> Array:
         starts = ending.bias - dot.zero(x.dtype, op.input_zero) * centred.sum(axis=(1, 2))
@@ -47,16 +48,12 @@ def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
         zeros = np.full(BATCH * dot.lanes, op.input_zero, x.dtype)
         return np.concatenate([fields.swapaxes(1, 2).ravel().view(UINT8), zeros.view(UINT8)])
 
-    def taps() -> Array:
-        grown = np.pad(
-            np.stack(terms, axis=-1), ((0, 0), (0, -rows.size % dot.group), (0, 0), (0, 0))
-        )
-        grouped = grown.reshape(len(grown), -1, dot.group, columns.size, len(terms))
-        return code.arranged(grouped).transpose(0, 2, 4, 5, 1, 3)
-
     form = ("depthwise", dot, op.weight_zero, code.wide)
     nbytes = code.table_bytes + BATCH * dot.lanes * x.dtype.itemsize
-    products = code.steps * dot.effort / 2
+    numbers = context.pack(1, (form, op.input_zero, x.dtype, ending.key), nbytes, lambda _: table())
+    nbytes = terms.nbytes // code.channels * code.padded
+    taps = context.pack(1, form, nbytes, lambda _: np.moveaxis(code.arranged(terms), 1, -2))
+    products = code.steps * min(dot.effort, 2) / 2
     shuffles = code.row_groups * min(1.25 * columns.stride * columns.dilation, columns.size)
     vectors = context.result.size // code.channels * code.padded // dot.lanes
     yield Offer(
@@ -65,27 +62,27 @@ def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
         cycles=20 + vectors * (products + 1.3 * shuffles + code.finish.cycles + 0.5),
         granule=(1, code.block, *[1] * (x.rank - 2)),
         axes=image_axes(x.rank),
-        weights=(
-            context.pack(1, (form, op.input_zero, x.dtype, ending.key), nbytes, lambda _: table()),
-            context.pack(
-                1,
-                form,
-                code.padded * code.steps * dot.group * dot.weights.itemsize,
-                lambda _: taps(),
-            ),
-        ),
+        weights=(numbers, taps),
         packed=ending.absorbed | {1},
         in_place=context.epilogue_operands - ending.absorbed,
     )
 
 
-def _terms(weights: Array, dot: Dot) -> list[Array]:
-    """Arrays of the stored type that add up to `weights`: more if they need a ninth bit."""
-    limits, terms = np.iinfo(dot.weights), []
-    while weights.any() or not terms:
-        terms.append(np.clip(weights, limits.min, limits.max).astype(dot.weights))
-        weights = weights - terms[-1]
-    return terms
+def _terms(weights: Array, dot: Dot) -> Array:
+    """[channel, row, column] as [channel, group of rows, column, term, row in group].
+
+    Terms add up to the weights: there are several if a zero point gives those a ninth bit. For
+    `pmaddwd` they are the even rows and the odd, widened already, since each is used only once.
+    """
+    grown = np.pad(weights, ((0, 0), (0, -weights.shape[1] % dot.group), (0, 0)))
+    rest = grown.reshape(len(grown), -1, dot.group, grown.shape[2]).swapaxes(2, 3)
+    if dot.instruction is Instruction.MADD:
+        return np.stack([rest[..., ::2], rest[..., 1::2]], axis=3).astype(INT16)
+    limits, terms = np.iinfo(dot.weights), list[Array]()
+    while rest.any() or not terms:
+        terms.append(np.clip(rest, limits.min, limits.max).astype(dot.weights))
+        rest = rest - terms[-1]
+    return np.stack(terms, axis=3)
 
 
 class _Row(NamedTuple):
@@ -181,31 +178,18 @@ class Depthwise(Kernel):
         totals = [[Variable(field(j, fields - 1)) for j in range(vectors)] for _ in range(length)]
         (phase,) = self.columns.phases()
         for group, rows in self._row_groups(frame, at, zeros):
-            for taps, columns in self.columns.columns(
-                code, phase, x, length, source.shape[3], skips=False
-            ):
+            window = self.columns.columns(code, phase, x, length, source.shape[3], skips=False)
+            for taps, columns in window:
                 for column in columns:
-                    loaded = []
-                    for row in rows:
-                        start = row.start + column.offset * row.pixel_stride
-                        outside = row.outside | column.outside
-                        stride = 1 if source.is_dense(1) else select(outside, 1, source.strides[1])
-                        start = start.unless(column.outside, zeros)
-                        loaded.append(start.load(lanes * vectors, count, stride))
+                    loaded = [
+                        _load(source, row, column, zeros, lanes * vectors, count) for row in rows
+                    ]
                     for j, stacked in enumerate(self._stacked(loaded, woven)):
                         element = dot.ready(stacked)
                         for pixel, tap in column.uses:
-                            step = (
-                                j * self.steps
-                                + (group * self.columns.size + taps[tap]) * self.terms
-                            )
-                            for term in range(self.terms):
-                                weight = dot.ready(
-                                    _reloaded(weights + (step + term) * self.block, self.block)
-                                )
-                                totals[pixel][j].value = dot.add(
-                                    totals[pixel][j].value, element, weight
-                                )
+                            step = (group * self.columns.size + taps[tap]) * self.terms
+                            start = weights + (j * self.steps + step) * self.block
+                            self._add(totals[pixel][j], element, start)
         numbers = [[field(j, k) for k in range(fields - 1)] for j in range(vectors)]
         pieces = [
             Piece(total.value, numbers[j], i, j * lanes, min(count - j * lanes, lanes))
@@ -213,6 +197,14 @@ class Depthwise(Kernel):
             for j, total in enumerate(pixel)
         ]
         self.finish.store(frame, at, pieces, woven)
+
+    def _add(self, total: Variable[Val], element: Ready, start: Pointer) -> None:
+        terms = [_reloaded(start + i * self.block, self.block) for i in range(self.terms)]
+        if self.dot.instruction is Instruction.MADD:
+            total.value = self.dot.add(total.value, element, tuple(t.bits_as(INT16) for t in terms))
+            return
+        for term in terms:
+            total.value = self.dot.add(total.value, element, self.dot.ready(term))
 
     def _row_groups(
         self, frame: Frame, at: Sequence[Int], zeros: Pointer
@@ -255,6 +247,12 @@ class Depthwise(Kernel):
         halves = zip(pairs[0], pairs[-1], strict=True)
         quads = (_unpacked(upper.bits_as(INT16), lower.bits_as(INT16)) for upper, lower in halves)
         return [part.bits_as(dot.elements) for both in quads for part in both]
+
+
+def _load(source: View, row: _Row, column: Column, zeros: Pointer, lanes: int, count: int) -> Val:
+    start = (row.start + column.offset * row.pixel_stride).unless(column.outside, zeros)
+    stride = 1 if source.is_dense(1) else select(row.outside | column.outside, 1, source.strides[1])
+    return start.load(lanes, count, stride)
 
 
 def _unpacked(a: Val, b: Val) -> list[Val]:

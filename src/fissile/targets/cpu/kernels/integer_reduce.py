@@ -1,4 +1,4 @@
-"""The position of the largest or smallest byte, in one pass."""
+"""Reductions of narrow integers: sums that widen, and a byte's position in one pass."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fissile.ir.types import INT32, INT64, UINT8, DType
+from fissile.ops.integer_sum import WideningSum
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.targets.cpu.dsl import Int, Val, Variable, minimum, select
 from fissile.targets.cpu.fold import Fibres, Spot
@@ -19,6 +20,21 @@ from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
 _KEY = np.dtype(np.uint16)
+
+
+@kernel(CPU, WideningSum)
+def widening_sum(context: Context[WideningSum]) -> Iterator[Offer]:
+    op = context.op
+    for offer in reduce(Context(context.node, op.reduce, context.machine, context.fixed)):
+        yield replace(offer, code=Widening(op.reduce, context.epilogue, op.dtype))
+
+
+@dataclass(frozen=True)
+class Widening(Fold):
+    wide: DType
+
+    def _fold(self, some: Fibres, dtype: DType, count: Int) -> list[Val]:
+        return some.total(some.code.constant(0, self.wide), lambda spot: spot.load().to(self.wide))
 
 
 @kernel(CPU, Reduce, priority=1)

@@ -1,0 +1,45 @@
+"""Sums of narrow integers, which widen as they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fissile.ir.access import Access
+from fissile.ir.graph import Value
+from fissile.ir.op import Partials, require
+from fissile.ir.types import Array, DType, TensorType
+from fissile.ops.builder import Builder
+from fissile.ops.composite import Composite
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import Fn
+from fissile.ops.reduce import Reduce, Reduction
+
+
+@dataclass(frozen=True)
+class WideningSum(Composite):
+    """A cast to `dtype` and then a sum, with no wide tensor between them."""
+
+    axes: tuple[int, ...]
+    keep_dims: bool
+    dtype: DType
+
+    @property
+    def reduce(self) -> Reduce:
+        return Reduce(Reduction.SUM, self.axes, self.keep_dims)
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.kind in "iu" and self.dtype.kind == "i", "it needs integers")
+        return self.reduce.infer(TensorType(x.shape, self.dtype))
+
+    def evaluate(self, x: Array) -> Array:
+        return self.reduce.evaluate(x.astype(self.dtype))
+
+    def access(self, x: TensorType) -> Access:
+        return self.reduce.access(x)
+
+    def partials(self, inputs: Sequence[TensorType]) -> Partials:
+        return Partials(self, Map.binary(Fn.ADD, self.dtype))
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        return b.apply(self.reduce, b.cast(x, self.dtype))

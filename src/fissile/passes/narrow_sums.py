@@ -1,0 +1,35 @@
+"""Sums narrow integers where they lie, so that a quantised mean stores no int32 copy of them."""
+
+from __future__ import annotations
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.types import INT16, INT32
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import argument
+from fissile.ops.integer_sum import WideningSum
+from fissile.ops.reduce import Reduce, Reduction
+from fissile.passes.editor import Editor, edit
+
+_BYTES_IN_INT16 = 128
+"""So many add up without wrapping."""
+
+
+def sum_narrow_integers(graph: Graph) -> Graph:
+    def rule(editor: Editor, node: Node) -> Value | None:
+        op = node.op
+        if not isinstance(op, Reduce) or op.kind is not Reduction.SUM or node.output.dtype != INT32:
+            return None
+        widen = editor[node.inputs[0]].producer
+        if widen is None or not isinstance(widen.op, Map) or len(widen.inputs) != 1:
+            return None
+        (x,) = widen.inputs
+        is_narrow = x.dtype.kind in "iu" and x.dtype.itemsize < INT32.itemsize
+        if not is_narrow or widen.op.body != argument(0, x.dtype).cast(INT32):
+            return None
+        if x.dtype.itemsize > 1 or op.count(x.type) > _BYTES_IN_INT16:
+            return editor.succeed(node, WideningSum(op.axes, op.keep_dims, INT32), [x])
+        # These may be the sums of rows, which are kept until the last row has passed.
+        short = editor.apply(WideningSum(op.axes, op.keep_dims, INT16), x)
+        return editor.succeed(node, Map(argument(0, INT16).cast(INT32)), [short])
+
+    return edit(graph, rule)
