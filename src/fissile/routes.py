@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -32,6 +32,7 @@ from fissile.runtime.engine import Engine
 from fissile.runtime.executable import Executable
 
 MOST_ROUTES = 256
+_LAST = -1
 _FEW_NODES, _LITTLE_WORK = 16, 4096
 """A guard within both takes NumPy microseconds, and would take a thousand times that to compile."""
 
@@ -95,9 +96,10 @@ class Routes:
         self._starts: _Legs = WeakValueDictionary()
         self._guards: MutableMapping[Hashable, Plan] = WeakValueDictionary()
         self._first_inputs: tuple[Shape, ...] | None = None
-        self._first_sizes: dict[str, Shape] = {}
-        self._changing: dict[str, frozenset[int]] = {}
-        self._precedents = Precedents()
+        self._symbolic: Symbolic = {}
+        """Empty until a second size comes: the first is compiled in."""
+        self._histories: defaultdict[int, Precedents] = defaultdict(Precedents)
+        """By position in the route."""
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -138,7 +140,7 @@ class Routes:
         if self._first_inputs is None:
             self._first_inputs = shapes
         elif shapes != self._first_inputs:
-            self._changing |= symbolic
+            self._symbolic = symbolic
         # Cuts, hints and budgets speak of the whole model, so then the last plan is all of it.
         hands_on = not (options.splits or options.hints or options.memory is not None)
         cutter, held = _Cutter(list(self._source.inputs)), list(inputs)
@@ -151,7 +153,7 @@ class Routes:
             if passed == len(trail):
                 guard = legs.get(key)
                 if not isinstance(guard, _Guard):
-                    guard = _Guard(self._guard(graph), reads)
+                    guard = _Guard(self._guard(graph, passed), reads)
                 trail.append(_Passed(guard, guard.compute([held[at] for at in reads])))
             guard, results = trail[passed]
             legs[key] = guard
@@ -169,31 +171,28 @@ class Routes:
             self._recent.popitem(last=False)
         return last, held
 
-    def _guard(self, graph: Graph) -> Plan | _Interpreted:
+    def _guard(self, graph: Graph, leg: int) -> Plan | _Interpreted:
         work = sum(n.macs + sum(x.type.size for x in (*n.inputs, n.output)) for n in graph.nodes)
         if len(graph.nodes) <= _FEW_NODES and work <= _LITTLE_WORK:
             return _Interpreted(graph)
         key = structure(graph)  # the turns of a loop share one plan
         if (plan := self._guards.get(key)) is None:
             # A guard need not have the nodes that splits and hints name.
-            plan = self._plan(graph, replace(self._options, splits=(), hints={}, sharing=()))
+            plan = self._plan(graph, replace(self._options, splits=(), hints={}, sharing=()), leg)
             self._guards[key] = plan
         return plan
 
-    def _plan(self, graph: Graph, options: Options) -> Plan:
-        machine = self._engine.machine
+    def _plan(self, graph: Graph, options: Options, leg: int = _LAST) -> Plan:
+        machine, history = self._engine.machine, self._histories[leg]
         if options.sharing:
             from fissile.sharing.search import settle
 
             options = settle(graph, options, self._engine)
         graph = compiler.optimise(graph, options, machine)
-        # A size is compiled in until it has been seen to change, or follows a symbolic one.
-        for x in (*graph.inputs, *(node.output for node in graph.nodes)):
-            first = self._first_sizes.setdefault(x.name, x.shape)
-            if first != x.shape and len(first) == x.rank:
-                axes = {axis for axis in range(x.rank) if first[axis] != x.shape[axis]}
-                self._changing[x.name] = self._changing.get(x.name, frozenset()) | axes
-        program = compiler.plan(graph, options, machine, self._changing, self._precedents)
+        changing = history.changing(graph)
+        for name, axes in self._symbolic.items():
+            changing[name] = changing.get(name, frozenset()) | axes
+        program = compiler.plan(graph, options, machine, changing, history)
         return Plan(graph, Executable(program, self._engine))
 
 

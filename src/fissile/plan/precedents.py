@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from fissile.ir.graph import Node
+from fissile.ir.graph import Graph, Node
+from fissile.ir.types import Shape
 from fissile.plan.cost import Resources
 from fissile.plan.flow import Flow
 from fissile.plan.placement import Placement
@@ -16,8 +17,19 @@ from fissile.plan.stream import Schedule
 class Precedents:
     """Nodes are known by the names of their results."""
 
+    _shapes: dict[str, Shape] = field(default_factory=dict)
+    _changing: dict[str, frozenset[int]] = field(default_factory=dict)
     _kernels: dict[str, str] = field(default_factory=dict)
     _groups: dict[object, Mapping[str, int]] = field(default_factory=dict)
+
+    def changing(self, graph: Graph) -> dict[str, frozenset[int]]:
+        """The axes that have had another size, in this graph or in an earlier one."""
+        for x in (*graph.inputs, *(node.output for node in graph.nodes)):
+            first = self._shapes.setdefault(x.name, x.shape)
+            if first != x.shape and len(first) == x.rank:
+                axes = {axis for axis in range(x.rank) if first[axis] != x.shape[axis]}
+                self._changing[x.name] = self._changing.get(x.name, frozenset()) | axes
+        return dict(self._changing)
 
     def narrowed(
         self, node: Node, placement: Placement, changing: frozenset[int], resources: Resources
