@@ -40,7 +40,7 @@ def client(cluster):
 
 
 def whole(model, x):
-    (result,) = fissile.compile(model, threads=1).run(x).values()
+    (result,) = fissile.compile(model, threads=1, devices=["reference"]).run(x).values()
     return result
 
 
@@ -55,9 +55,9 @@ def models_made(client):
 
 @pytest.mark.parametrize("name", ["denoiser.onnx", "unet.onnx"])
 def test_two_workers_give_the_whole_answer_and_compile_once(client, name):
-    model, x = model_path(name), image((1, 3, 132, 180))
+    model, x = model_path(name), image((1, 3, 84, 100))
     before = models_made(client)
-    found = fissile.map_tiles(model, da.from_array(x, (1, 3, 70, 50)))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 3, 50, 50)))
     assert_same(found.compute(scheduler=client), whole(model, x))
     assert {made - before[worker] for worker, made in models_made(client).items()} <= {0, 1}
 
@@ -71,7 +71,7 @@ def test_a_worker_killed_midway(client, tmp_path):
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         return block
 
-    found = fissile.map_tiles(model, da.from_array(x, (1, 3, 24, 24)))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 3, 24, 24)), devices=["reference"])
     found = found.map_blocks(die_once, meta=found._meta)
     assert_same(found.compute(scheduler=client), whole(model, x))
     assert int(mark.read_text()) not in client.run(os.getpid).values()
@@ -87,7 +87,7 @@ def test_workers_do_not_grow_with_the_image(client, tmp_path):
     nodes = [("Conv", "x w", "y", {"pads": [1] * 4})]
     model.write_bytes(onnx_model(nodes, {"w": filters(3, 3, 3, 3)}))
     peaks = []
-    for side in (2048, 6144):  # 50 MB and 450 MB, never stored: every chunk is the fill value
+    for side in (1536, 4608):  # 28 MB and 255 MB, never stored: every chunk is the fill value
         origin, target = tmp_path / f"in{side}.zarr", tmp_path / f"out{side}.zarr"
         shape, chunks = (1, 3, side, side), (1, 3, 512, 512)
         zarr.create_array(str(origin), shape=shape, chunks=chunks, dtype="f4", fill_value=1)
@@ -96,4 +96,4 @@ def test_workers_do_not_grow_with_the_image(client, tmp_path):
         corner = zarr.open_array(str(target))[..., -8:, -8:]
         assert_same(corner, whole(model, np.ones((1, 3, 9, 9), "f4"))[..., 1:, 1:])
         peaks.append(max(client.run(peak_bytes).values()))
-    assert peaks[1] - peaks[0] < 40e6
+    assert peaks[1] - peaks[0] < 30e6

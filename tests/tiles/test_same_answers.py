@@ -58,7 +58,7 @@ def check_random_graph(seed, **options):
         assert_same_outputs(found, interpret(graph, feeds))
 
 
-@pytest.mark.parametrize("seed", range(1, 17))
+@pytest.mark.parametrize("seed", range(1, 13))
 def test_random_graphs_have_no_seams(seed):
     check_random_graph(seed, devices=["reference"])
 

@@ -89,6 +89,8 @@ def _client(scheduler: str | None, threads: int | None, tiles: int) -> Iterator[
                 dashboard_address="127.0.0.1:0",
                 scheduler_kwargs={"dashboard": False},
                 silence_logs=logging.CRITICAL,
+                # Ctrl-C reaches the workers too, and it is for this process to stop them.
+                preload=["import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"],
             )
             scheduler = stack.enter_context(cluster).scheduler_address
         try:

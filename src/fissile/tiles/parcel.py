@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import pickle
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from fissile.ir.constant import Constant
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import Op
 from fissile.ir.types import Array, TensorType
+from fissile.ops.resize import Sampling
 
 
 class _Entry(NamedTuple):
@@ -26,8 +29,6 @@ class _Entry(NamedTuple):
 
 
 def pack(graph: Graph) -> bytes:
-    import cloudpickle
-
     positions: dict[Value, int] = {}
     entries: list[_Entry] = []
 
@@ -46,7 +47,7 @@ def pack(graph: Graph) -> bytes:
     for x in (*graph.inputs, *(node.output for node in graph.nodes)):
         add(x)
     outputs = {name: add(x) for name, x in graph.outputs.items()}
-    return bytes(cloudpickle.dumps((entries, len(graph.inputs), outputs)))
+    return _pickled((entries, len(graph.inputs), outputs))
 
 
 def unpack(parcel: bytes) -> Graph:
@@ -62,6 +63,27 @@ def unpack(parcel: bytes) -> Graph:
         values.append(x)
     nodes = tuple(x.producer for x in values if x.producer is not None)
     return Graph(tuple(values[:input_count]), nodes, {n: values[at] for n, at in outputs.items()})
+
+
+def _pickled(contents: object) -> bytes:
+    """Without what ops have cached, so that a model has the same bytes each time it is packed."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, thing: object) -> Any:
+            if not isinstance(thing, Op | Sampling):
+                return super().reducer_override(thing)
+            kind = type(thing)
+            state = {
+                name: value
+                for name, value in vars(thing).items()
+                if not isinstance(getattr(kind, name, None), cached_property)
+            }
+            return object.__new__, (kind,), state
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(contents)
+    return stream.getvalue()
 
 
 def _without_repeats(array: Array) -> Array:
