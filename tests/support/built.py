@@ -24,13 +24,15 @@ COMPILERS = {
     "aarch64": ("aarch64-linux-gnu-gcc", "-static"),
     "aarch64-dotprod": ("aarch64-linux-gnu-gcc", "-static"),
     "riscv64": ("riscv64-linux-gnu-gcc", "-static"),
+    "riscv64-v": ("riscv64-linux-gnu-gcc", "-static"),
     "cortex-m4": ("arm-none-eabi-gcc", "-mcpu=cortex-m4", *_BARE),
     "cortex-m55": ("arm-none-eabi-gcc", "-mcpu=cortex-m55", *_BARE),
 }
 EMULATORS = {
     "aarch64": ("qemu-aarch64", "-cpu", "cortex-a53"),
     "aarch64-dotprod": ("qemu-aarch64", "-cpu", "cortex-a76"),
-    "riscv64": ("qemu-riscv64", "-cpu", "rv64,v=true,vlen=256,vext_spec=v1.0"),
+    "riscv64": ("qemu-riscv64",),
+    "riscv64-v": ("qemu-riscv64", "-cpu", "rv64,v=true,vlen=1024,vext_spec=v1.0"),
     "cortex-m4": ("qemu-system-arm", "-M", "mps2-an386", *_BOARD),
     "cortex-m55": ("qemu-system-arm", "-M", "mps3-an547", *_BOARD),
 }
@@ -45,6 +47,8 @@ def output_of(*command, **keywords):
     require(command[0])
     keywords = {"input": "", "timeout": 600} | keywords
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, **keywords)
+    if "decode_save_opc" in done.stderr:
+        pytest.skip("this QEMU aborts on RISC-V's instruction from vectors of floats to integers")
     assert done.returncode == 0, f"{command}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
     return done.stdout
 
@@ -76,7 +80,7 @@ def run_built(built, feeds, folder):
         entry, status, stack, strays = np.frombuffer(facts, "<i4")
         assert (status, strays) == (0, 0)
         assert stack <= model.stack_bytes + CALLBACK_STACK * bool(entry)
-        assert model.stack_bytes <= 2 * stack + 2048 or model.target == "riscv64"
+        assert model.stack_bytes <= 2 * stack + 2048 or model.target == "riscv64-v"
         found.append({})
         for start, (name, type) in zip(starts, model.outputs.items(), strict=True):
             assert results[start + type.nbytes :][:FENCE] == b"\xa5" * FENCE

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fissile.building import Build
 
 _TARGETS = (
-    "host, x86-64-v2, x86-64-v3, x86-64-v4, aarch64, aarch64-dotprod, riscv64, "
+    "host, x86-64-v2, x86-64-v3, x86-64-v4, aarch64, aarch64-dotprod, riscv64, riscv64-v, "
     "cortex-m4, cortex-m55 or wasm32."
 )
 

@@ -46,9 +46,21 @@ def _frame(body: str, machine: Machine) -> int:
         lowered = _numbers(r"__stack_pointer\s+i32.const\s+(\d+)\s+i32.sub", body)
         return sum(lowered) + 64 * bool(lowered)
     # The others describe their frames for unwinding: see `attributes`.
-    scaled = re.findall(r"sp \+ (?:(\d+) \+ )?(\d+) \* (?:vlenb|VG)", body)
-    sizes = [int(fixed or 0) + int(count) * WIDEST_RISCV_VECTOR for fixed, count in scaled]
-    return max(sizes + _numbers(r"\.cfi_def_cfa(?:_offset|\s+\w+,)\s+(\d+)", body), default=0)
+    sizes = _numbers(r"\.cfi_def_cfa(?:_offset|\s+\w+,)\s+(\d+)", body)
+    escapes = re.findall(r"\.cfi_escape\s+(0x0f.*)", body)
+    return max([0, *sizes, *(_with_vectors(bytes(_numbers(r"0x\w+", e))) for e in escapes)])
+
+
+def _with_vectors(expression: bytes) -> int:
+    """From DWARF's way to say "sp + bytes + count * vlenb", where the bytes may be left out."""
+    number = rb"\x11([\x80-\xff]*[\x00-\x7f])"
+    form = rb"..\x72\x00(?:%b\x22)?%b\x92\xa2\x38\x00\x1e\x22" % (number, number)
+    found = re.fullmatch(form, expression, re.S)
+    assert found, f"a frame is described as {expression.hex()}"
+    fixed, count = (
+        sum((byte & 0x7F) << 7 * i for i, byte in enumerate(part)) for part in found.groups(b"")
+    )
+    return fixed + count * WIDEST_RISCV_VECTOR
 
 
 def attributes(machine: Machine) -> str:

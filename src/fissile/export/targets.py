@@ -13,9 +13,10 @@ HOST = "host"
 def machine_for(target: str) -> Machine:
     if target == HOST:
         # A process must ask the system before it may use AMX, and an object calls no system.
+        # SVE would make the stack's size depend on the width of the processor's vectors.
         here = host()
-        kept = (name for name in here.features.split(",") if not name.startswith("+amx"))
-        return replace(here, features=",".join(kept))
+        kept = [name for name in here.features.split(",") if not name.startswith("+amx")]
+        return replace(here, features=",".join(filter(None, kept + ["-sve"] * here.is_arm64)))
     if target not in MACHINES:
         raise InputError(
             f"there is no target {target!r}\n  there are {', '.join([HOST, *MACHINES])}"

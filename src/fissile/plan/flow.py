@@ -201,7 +201,8 @@ def _follow(
 
 def _bounds(source: Unit, reader: Unit, maps: Sequence[AxisMap], role: int) -> Bounds:
     axis, extent = source.axes[role], source.extent(role)
-    rule = None if axis is None else maps[axis]
+    in_rows = role != ROWS and any(offer.sequential for offer in source.offers)
+    rule = None if axis is None or in_rows else maps[axis]
     if (
         isinstance(rule, Follows)
         and rule.axis == reader.axes[role]

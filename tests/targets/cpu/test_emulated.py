@@ -17,7 +17,7 @@ COUNT = 3
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("target", EMULATORS)
 def test_integer_kernels_are_exact_on_any_region(target, kind):
-    for seed in range(1 if target == "riscv64" else COUNT):
+    for seed in range(1 if target.startswith("riscv") else COUNT):
         rng = np.random.default_rng([list(EMULATORS).index(target), KINDS.index(kind), seed])
         assert check_offers(kind(rng), rng, MACHINES[target], fixed=True)
 

@@ -75,7 +75,7 @@ _SSE = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2"
 _AVX2 = f"{_SSE},+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 _X86, _ARM, _THUMB = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "-none-eabihf"
-_RISCV = "+m,+a,+f,+d,+c,+v,+zvl128b"
+_RISCV, _RV64GC = "riscv64-unknown-linux-gnu", "+m,+a,+f,+d,+c"
 _WASM = "+simd128,+sign-ext,+nontrapping-fptoint"
 
 MACHINES = {
@@ -84,7 +84,8 @@ MACHINES = {
     "x86-64-v4": Machine(_X86, "x86-64-v4", _AVX512, 64, 32, l2=1024 * KIB),
     "aarch64": Machine(_ARM, "generic", "+neon", 16, 32),
     "aarch64-dotprod": Machine(_ARM, "generic", "+neon,+dotprod", 16, 32),
-    "riscv64": Machine("riscv64-unknown-linux-gnu", "generic-rv64", _RISCV, 16, 31),
+    "riscv64": Machine(_RISCV, "generic-rv64", _RV64GC, 4, 28),
+    "riscv64-v": Machine(_RISCV, "generic-rv64", f"{_RV64GC},+v,+zvl128b", 16, 28),
     # Browsers on x86 have 16 registers, and keep some for themselves.
     "wasm32": Machine("wasm32-unknown-unknown", "mvp", _WASM, 16, 14, 32),
     "cortex-m4": Machine(f"thumbv7em{_THUMB}", "cortex-m4", "+dsp,+vfp4d16sp", 4, 24, 32, 0, 0),

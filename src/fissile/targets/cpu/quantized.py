@@ -171,7 +171,7 @@ class Saturation:
         """Four vectors of int32 steps as one of bytes. Adding `zero` to them must not wrap."""
         code, lanes = steps[0].code, steps[0].lanes
         if not packs(code.machine) or lanes != code.machine.lanes:
-            assert not woven
+            assert not woven or lanes == 4
             wide = joined(steps) + self.zero
             return minimum(maximum(wide, self.low), self.high).to(self.dtype)
 

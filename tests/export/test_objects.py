@@ -1,0 +1,142 @@
+"""Built objects give the same answers on every target, within the arena and stack they state."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import fissile
+from fissile.ir.interpret import interpret
+from tests.support.answers import assert_same_outputs
+from tests.support.built import STRICT, build, output_of, run_built
+from tests.support.files import model_path
+from tests.support.graphs import feeds_for, random_graph
+
+TARGETS = (
+    "host",
+    "x86-64-v3",
+    "x86-64-v4",
+    "aarch64",
+    "aarch64-dotprod",
+    "riscv64",
+    "riscv64-v",
+    "cortex-m4",
+    "cortex-m55",
+    "wasm32",
+)
+HELPERS = re.compile(r"mem(cpy|set)|__aeabi_\w+|__[a-z]+[sd][fi]\d?")
+
+
+def check(built, graph, folder):
+    feeds = feeds_for(graph)
+    for found in run_built(built, feeds, folder):
+        assert_same_outputs(found, interpret(graph, feeds))
+    if built.interface.target != "wasm32":
+        symbols = output_of("readelf", "--syms", "--wide", folder / "model.o")
+        assert all(map(HELPERS.fullmatch, re.findall(r"UND (\S+)", symbols)))
+        assert all(n.startswith("model_run") for n in re.findall(r"GLOBAL \w+ +\d+ (\S+)", symbols))
+        assert not re.search(r" \.(data|bss) ", output_of("readelf", "-SW", folder / "model.o"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_float_model_gives_the_same_answers(target, tmp_path):
+    graph, _ = random_graph(TARGETS.index(target), blocks=2)
+    threads = 1 if target.startswith(("cortex-m", "wasm")) else 3
+    check(build(graph, target, threads=threads), graph, tmp_path)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_int8_model_is_exact(target, tmp_path):
+    graph = fissile.read(model_path("mlperf_kws_int8.tflite"))
+    # A softmax hides small errors, so the last image before it is an output too.
+    last = [n.output for n in graph.nodes if n.output.dtype == "int8" and n.output.type.size > 999]
+    # QEMU 7 cannot run the last layer's conversion to integers on RISC-V's vectors.
+    outputs = {"features": last[-1], **({} if target == "riscv64-v" else graph.outputs)}
+    graph = fissile.Graph(graph.inputs, graph.nodes, outputs)
+    check(build(graph, target), graph, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v1_128_uint8.tflite", "mnist_lstm_int8.tflite"])
+def test_other_kinds_of_integer_model_run_on_a_board(name, tmp_path):
+    graph = fissile.read(model_path(name))
+    check(build(graph, "cortex-m55"), graph, tmp_path)
+
+
+def test_a_microcontroller_gets_little_memory_and_repeats_no_work():
+    graph, _ = random_graph(3, batch=1, blocks=4, size=(64, 64))
+    usual, roomy = (build(graph, "cortex-m4", memory=m).program for m in (None, "1GB"))
+    assert usual.arena_bytes < roomy.arena_bytes
+    assert all(stage.macs <= stage.node.macs for stage in usual.stages)
+
+
+def test_the_budget_applies(tmp_path):
+    graph, _ = random_graph(1, batch=1, blocks=2, size=(40, 40))
+    with pytest.raises(fissile.BudgetError) as refusal:
+        build(graph, "host", memory=64)
+    built = build(graph, "host", memory=refusal.value.minimum)
+    assert built.interface.arena_bytes <= refusal.value.minimum
+    check(built, graph, tmp_path)
+
+
+def test_the_same_model_gives_the_same_bytes(tmp_path):
+    fissile.write(random_graph(2, blocks=2)[0], tmp_path / "net.onnx")
+    for seed in "12":
+        command = ("-m", "fissile", "build", "net.onnx", "--target", "cortex-m55", "-o", seed)
+        output_of("env", f"PYTHONHASHSEED={seed}", sys.executable, *command, cwd=tmp_path)
+    for name in ("model.h", "model.o"):
+        assert (tmp_path / "1" / name).read_bytes() == (tmp_path / "2" / name).read_bytes()
+
+
+TWO_MODELS = """
+#include <stdio.h>
+#include "first.h"
+#include "second.h"
+int main(void) {
+    alignas(64) static char arena[FIRST_ARENA_BYTES + SECOND_ARENA_BYTES];
+    first_input_0_t index = 1;
+    first_output_0_t a, b;
+    const void *inputs[] = {&index};
+    void *to_a[] = {&a}, *to_b[] = {&b};
+    if (first_run(arena, inputs, to_a) || second_run(arena, inputs, to_b)) return 1;
+    if (first_run(arena + 4, inputs, to_a) != FIRST_MISALIGNED) return 2;
+    index = 3;
+    if (first_run(arena, inputs, to_b) != FIRST_BAD_INPUT) return 3;
+    index = 2;
+    if (second_run(arena, inputs, to_b)) return 4;
+    printf("%g %g %s", a, b, FIRST_INPUT_0_NAME);
+}
+"""
+
+
+def test_two_models_link_together_and_names_stay_text(tmp_path):
+    hostile = '*/ "\\\n#error ??/ \N{SNOWMAN}1 %s'
+    for name, scale in (("first", 1), ("second", 10)):
+        b = fissile.Builder()
+        picked = b.gather(
+            b.constant(np.float32([1, 2, 3]) * scale), b.input(hostile, (1,), "int32")
+        )
+        build(b.build({hostile + "y": picked}), "host", name).write(tmp_path)
+    (tmp_path / "main.c").write_text("#include <stdalign.h>" + TWO_MODELS)
+    output_of(
+        "gcc", "-std=c11", "-pedantic", *STRICT, "main.c", "first.o", "second.o", cwd=tmp_path
+    )
+    assert output_of(tmp_path / "a.out") == f"2 30 {hostile}"
+
+
+def test_the_header_gives_shapes_and_quantisation():
+    graph = fissile.read(model_path("micro_speech_int8.tflite"))
+    text = build(graph, "cortex-m4").files["model.h"].decode()
+    defined = dict(re.findall(r"#define MODEL_INPUT_0_(\w+) (.*)", text))
+    scales = graph.inputs[0].type.quantization
+    assert (defined["SHAPE"], defined["TYPE"]) == ("{1, 1960}", '"int8"')
+    assert np.float32(defined["SCALE"].removesuffix("f")) == scales.scale[0]
+    assert defined["ZERO_POINT"] == f"({scales.zero_point[0]})"
+
+
+def test_a_node_that_needs_python_is_named():
+    b = fissile.Builder()
+    with b.named("volume"):
+        y = b.relu(b.input("x", (4,)))
+    with pytest.raises(fissile.UnsupportedError, match="'volume'"):
+        build(b.build(y), "aarch64", hints={"volume": "reference"})
