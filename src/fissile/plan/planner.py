@@ -16,7 +16,7 @@ from fissile.plan.flow import STREAMED, Buffer, Flow, Unit
 from fissile.plan.handoff import hand_off
 from fissile.plan.placement import Placement
 from fissile.plan.precedents import Precedents
-from fissile.plan.program import Group, Operand, Program, Rolling, Space, Stage
+from fissile.plan.program import Group, Operand, Program, Rolling, Space, Stage, Tenant
 from fissile.plan.search import Plan, find_plan
 from fissile.plan.storage import assign_storage
 from fissile.sizes import Budget
@@ -69,6 +69,13 @@ def make_program(
         tuple(groups),
         tuple(found for _, found in weights.values()),
         plan.arena_bytes,
+        nodes=tuple(unit.node for unit in flow.units),
+        results=tuple(storage.outputs.values()),
+        tenants=tuple(
+            Tenant(b.root.name, aligned(b.arena_bytes), b.first, b.last, plan.offsets.get(b))
+            for b in dict.fromkeys(flow.buffers.values())
+            if b.arena_bytes
+        ),
     )
     handoffs = hand_off(flow, list(program.segments()), plan.offsets, callers)
     return replace(program, handoffs=handoffs)

@@ -9,7 +9,7 @@ from itertools import groupby
 from math import prod
 
 from fissile.ir.access import Bounds
-from fissile.ir.graph import Node
+from fissile.ir.graph import Node, Value
 from fissile.ir.types import TensorType
 from fissile.plan.stream import Pace
 from fissile.targets.cpu.signature import Layout
@@ -108,6 +108,19 @@ class Handoff:
 
 
 @dataclass(frozen=True)
+class Tenant:
+    """A buffer that is neither the caller's nor a weight."""
+
+    name: str
+    size: int
+    first: int
+    last: int
+    """In `Program.nodes`: the first that touches it, and the last."""
+    offset: int | None
+    """In the arena. None if it passes through a ring, and is never whole."""
+
+
+@dataclass(frozen=True)
 class Program:
     inputs: Mapping[str, TensorType]
     outputs: Mapping[str, TensorType]
@@ -118,6 +131,11 @@ class Program:
     arena_bytes: int
     handoffs: tuple[Handoff, ...] = ()
     """One for each segment."""
+    nodes: tuple[Node, ...] = ()
+    """In order, with the views that no group has. This and what follows only describe the plan."""
+    results: tuple[Value, ...] = ()
+    """One for each output."""
+    tenants: tuple[Tenant, ...] = ()
 
     def segments(self) -> Iterator[tuple[str, list[Group]]]:
         """Runs of groups on one target. A run on the CPU is one native call."""
