@@ -33,7 +33,7 @@ def compile(
         devices: The targets that may be used, preferred first.
         hints: Where nodes should run, by name or glob.
         precision: "f32", or "bf16" to halve the weights of matrix products and convolutions.
-        tune: Whether to measure candidate kernels.
+        tune: Whether to time candidate kernels for the first input size, and cache the winners.
     """
     options = Options.checked(threads, memory, split, devices, hints, precision, tune)
     return Model(load(source), shapes, options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from fissile.errors import UnsupportedError
 from fissile.ir.graph import Graph, Node
@@ -84,6 +85,15 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     return assign_layouts(graph, demands)
 
 
+def _as_tuned(node: Node, placement: Placement, options: Options, machine: Machine) -> Placement:
+    if node.output.name not in options.tuned.kernels or placement.target != CPU:
+        return placement
+    variant, name = options.tuned.kernels[node.output.name]
+    setting = Setting(machine.variants()[variant], options.threads, True, options.precision)
+    chosen = tuple(offer for offer in open_target(CPU, setting).offers(node) if offer.name == name)
+    return replace(placement, offers=chosen[:1] or placement.offers)
+
+
 def plan(
     graph: Graph,
     options: Options,
@@ -101,12 +111,13 @@ def plan(
     def placed(node: Node, variable: frozenset[int]) -> Placement:
         # An image's tiles do not depend on its batch.
         fixed = not variable or (variable == {0} and node.output.rank > 3)
-        return placers[fixed].place(node, choices)
+        placement = placers[fixed].place(node, choices)
+        return _as_tuned(node, placement, options, machine) if fixed else placement
 
     return make_program(
         graph,
         placed,
-        Resources(options.threads, machine.l2, options.recompute),
+        Resources(options.threads, int(machine.l2 * options.tuned.cache_scale), options.recompute),
         options.memory,
         symbolic,
         precedents,

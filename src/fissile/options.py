@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 
-from fissile.errors import InputError, UnsupportedError
+from fissile.errors import InputError
 from fissile.passes.split import Split, parse_splits
 from fissile.runtime.pool import MOST_THREADS
 from fissile.runtime.system import usable_cores
@@ -16,6 +16,16 @@ from fissile.targets.cpu.target import CPU
 from fissile.targets.registry import Setting, automatic_devices, open_target
 
 AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What measuring chose instead of the cost model."""
+
+    cache_scale: float = 1.0
+    """Groups are planned for a cache of this times the real size."""
+    kernels: Mapping[str, tuple[int, str]] = field(default_factory=dict)
+    """By the name of a node's result: one of `Machine.variants`, and an offer for it."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,9 @@ class Options:
     sharing: tuple[str, ...] = ()
     """The devices among which `split="auto"` has yet to share the work."""
     precision: str = "f32"
+    tune: bool = False
+    """Whether `tuned` has yet to be measured."""
+    tuned: Tuned = field(default_factory=Tuned)
 
     @property
     def named_devices(self) -> list[str]:
@@ -47,8 +60,6 @@ class Options:
     ) -> Options:
         if precision not in ("f32", "bf16"):
             raise InputError(f'precision is {precision!r}; it may be "f32" or "bf16"')
-        if tune:
-            raise UnsupportedError("tune=True is not available in this version")
         if not isinstance(hints or {}, Mapping) or not all(
             isinstance(name, str) for hint in (hints or {}).items() for name in hint
         ):
@@ -60,6 +71,7 @@ class Options:
             _devices(devices),
             dict(hints or {}),
             precision=precision,
+            tune=bool(tune),
         )
         for device in options.named_devices:
             open_target(device, Setting(host()))

@@ -188,6 +188,10 @@ class Routes:
             from fissile.sharing.search import settle
 
             options = settle(graph, options, self._engine)
+        if options.tune and not self._symbolic and leg == _LAST:  # later sizes share general code
+            from fissile.tuning import tune
+
+            options = tune(graph, options, self._engine)
         graph = compiler.optimise(graph, options, machine)
         changing = history.changing(graph)
         for name, axes in self._symbolic.items():

@@ -35,7 +35,7 @@ def settle(graph: Graph, options: Options, engine: Engine) -> Options:
     devices, plain = options.sharing, replace(options, sharing=())
     if len(devices) < 2:
         return plain
-    key = _key(graph, options, engine)
+    key = "auto" + fingerprint(graph, options, engine)
     if (kept := engine.cache.get(key)) is not None:
         home, splits = json.loads(kept)
         return replace(plain, devices=(home,), splits=tuple(Split(*fields) for fields in splits))
@@ -48,7 +48,8 @@ def settle(graph: Graph, options: Options, engine: Engine) -> Options:
     return best
 
 
-def _key(graph: Graph, options: Options, engine: Engine) -> str:
+def fingerprint(graph: Graph, options: Options, engine: Engine) -> str:
+    """Of all that a measured time depends on."""
     from importlib.metadata import version
 
     nodes = [
@@ -56,7 +57,7 @@ def _key(graph: Graph, options: Options, engine: Engine) -> str:
     ]
     devices = [open_target(name, Setting(engine.machine)).description for name in options.sharing]
     facts = (version("fissile"), engine.machine, usable_cores(), devices, options, nodes)
-    return "auto" + hashlib.sha256(repr(facts).encode()).hexdigest()
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 class _Search:

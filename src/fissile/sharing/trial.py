@@ -36,13 +36,15 @@ class Trial:
         self.options = options
         optimised = compiler.optimise(graph, options, engine.machine)
         program = compiler.plan(optimised, options, engine.machine)
-        self._executable = Executable(program, engine)
+        self._executable, self.stages = Executable(program, engine), program.stages
         # Zero is an index that every axis has.
         inputs = [np.full(x.shape, x.dtype.kind == "f", x.dtype) for x in program.inputs.values()]
         self._tensors = [*inputs, *(np.empty(x.shape, x.dtype) for x in program.outputs.values())]
         self.run()  # some drivers compile on the first launch
 
     def run(self, watch: Watch | None = None) -> float:
+        if watch is not None:
+            watch.begin(self._executable.program)
         began = time.perf_counter()
         self._executable.run(self._tensors, watch)
         return time.perf_counter() - began
@@ -63,7 +65,6 @@ class Trial:
     def _watched(self, stretches: Sequence[Stretch]) -> list[Timing]:
         numbers = {name: i for i, stretch in enumerate(stretches) for name in stretch.names}
         watch, busy = Watch(), [defaultdict[str, float](float) for _ in stretches]
-        watch.begin(self._executable.program)
         ends = [time.perf_counter()] * (len(stretches) + 1)
         self.run(watch)
         for span in watch.spans:

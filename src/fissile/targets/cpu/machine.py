@@ -67,6 +67,16 @@ class Machine:
         """For 32-bit elements."""
         return self.vector_bytes // 4
 
+    def variants(self) -> list[Machine]:
+        """This machine, then descriptions that lead to other code which runs on it just the same."""
+        caches = [replace(self, l2=l2) for l2 in (2 * self.l2, self.l2 // 4)]
+        return [
+            self,
+            *caches,
+            replace(self, registers=self.registers * 13 // 16),
+            replace(self, l1=0),
+        ]
+
     def lanes_of(self, dtype: DType) -> int:
         return max(self.vector_bytes // dtype.itemsize, 1)
 
