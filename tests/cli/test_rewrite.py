@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import pytest
 import fissile
 from fissile import rewriting
 from tests.support.answers import assert_same
+from tests.support.files import model_path
 
 
 def answer(path, x):
@@ -49,3 +51,24 @@ def test_only_graphs_are_rewritten(network, tmp_path):
         fissile.rewrite(network)
     with pytest.raises(fissile.InputError, match=r"fissile\.read"):
         fissile.write(network, tmp_path / "x.onnx")
+
+
+def test_a_tflite_file_with_a_layout_and_a_budget(cli, network):
+    options = "--io-layout", "nhwc", "--memory", "min"
+    result = cli("rewrite", network, "-o", "net.tflite", *options)
+    assert "transposes: 0 before, 0 after" in result.out
+    assert "image is now float32[1x16x12x3]" in result.out
+    graph = fissile.rewrite(fissile.read(network), memory="min", io_layout="nhwc")
+    fissile.write(graph, "same.tflite")
+    assert Path("same.tflite").read_bytes() == Path("net.tflite").read_bytes()
+
+
+def test_a_budget_that_is_too_small_leaves_no_file(cli, network, tmp_path):
+    result = cli("rewrite", network, "-o", "net.tflite", "--memory", "100", status=2)
+    assert "try --memory" in result.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_qdq_model_is_allowed_its_rounding(cli):
+    result = cli("rewrite", model_path("mobilenetv2_qdq.onnx"), "-o", "int8.tflite")
+    assert "rounds quantised layers in another way" in result.out

@@ -108,7 +108,8 @@ def test_all_the_passes_together():
 
 
 def test_no_more_bytes_move_than_in_the_model_as_written():
-    for seed in range(200):
+    # In the last five, moving a transpose would make several of it.
+    for seed in (*range(200), 1066, 1656, 2032, 2314, 2590):
         graph = tangled_graph(seed)
         written = sum(n.output.type.nbytes for n in graph.nodes if isinstance(n.op, Transpose))
         assert moved(assign_layouts(graph, nchw)) <= written

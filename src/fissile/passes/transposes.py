@@ -26,7 +26,23 @@ LONGEST_LOOK_BACK = 16
 def sink_transposes(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Transpose | Resize) for node in graph.nodes):
         return graph
-    return edit(graph, _sink)
+    sunk = edit(graph, _sink)
+    # A transpose that several nodes share can turn into several that never cancel. The layout pass
+    # is only sure to do as well as the transposes that it is given.
+    if _transposed_elements(sunk) <= _transposed_elements(graph) or any(
+        map(_is_turned, graph.nodes)
+    ):
+        return sunk
+    return graph
+
+
+def _transposed_elements(graph: Graph) -> int:
+    return sum(node.output.type.size for node in graph.nodes if isinstance(node.op, Transpose))
+
+
+def _is_turned(node: Node) -> bool:
+    """Whether it resizes a channels-last image."""
+    return isinstance(node.op, Resize) and _resize_perm(node.op, None) is not None
 
 
 def transposed(editor: Editor, x: Value, perm: Perm) -> Value:

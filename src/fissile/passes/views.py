@@ -49,9 +49,11 @@ def _collapse(editor: Editor, node: Node) -> Value | None:
     passed: list[Node] = []
     best: tuple[Value, list[Op], list[Node]] | None = None
     most = 0
+    # A slice of a transpose that stays anyway must not get a transpose, and a copy, of its own.
+    is_shared = isinstance(node.op, Slice) and _is_kept_transpose(editor.source, node.inputs[0])
     while True:
         ops = _respelt(chain, node.output.shape)
-        if ops is not None:
+        if ops is not None and not (is_shared and any(isinstance(op, Transpose) for op in ops)):
             saved = _length(op for op, _ in chain) - _length(ops)
             if saved > most and _keeps_scales(root.type, ops, node.output.type):
                 best, most = (root, ops, passed), saved
@@ -68,6 +70,12 @@ def _collapse(editor: Editor, node: Node) -> Value | None:
     for op in ops[:-1]:
         x = editor.apply(op, x)
     return editor.succeed(node, ops[-1], (x,), merged=passed) if ops else x
+
+
+def _is_kept_transpose(graph: Graph, x: Value) -> bool:
+    if x.producer is None or not isinstance(x.producer.op, Transpose):
+        return False
+    return graph.is_output(x) or not all(isinstance(n.op, View) for n in graph.consumers(x))
 
 
 def _length(ops: Iterable[Op]) -> int:

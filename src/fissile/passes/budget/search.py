@@ -22,21 +22,22 @@ The flag says whether the inputs stay alive to the end.
 
 ATTEMPTS = 6
 LEAST_ATTEMPTS = 3
+NODE_BYTES = 200
+"""About what TFLite Micro keeps for each node, beside the tensors."""
 
 
 def fit_budget(graph: Graph, budget: int | Literal["min"], measure: Measure) -> Graph:
     """The graph with the least recomputing that `measure` finds within `budget`.
 
-    Some runtimes never reuse an input's memory, so room is left for that if the budget allows.
+    Some runtimes never reuse an input's memory, so a plan that allows for that is preferred,
+    unless it has many more nodes.
     """
     tiler = Tiler(graph)
-    if budget != LEAST:
-        kept = _Search(tiler, measure, keep_inputs=True)
-        if (found := kept.within(budget)) is not None:
-            return found
     search = _Search(tiler, measure, keep_inputs=False)
     if budget != LEAST and (found := search.within(budget)) is not None:
-        return found
+        roomy = graph if found is graph else _Search(tiler, measure, True).within(budget) or found
+        records = (len(roomy.nodes) - len(found.nodes)) * NODE_BYTES
+        return roomy if records <= budget // 8 else found
     least, peak, where = search.least()
     if budget == LEAST or peak <= budget:
         return least

@@ -7,8 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from fissile.ir.access import Region
-from fissile.ir.graph import Value
+from fissile.ir.graph import Node, Value
 from fissile.ir.op import View
+from fissile.ir.types import INT8, UINT8
 from fissile.ops.window import Sliding
 from fissile.passes.budget.tiles import Stage, Tiler, hull, volume
 
@@ -21,7 +22,7 @@ MOST_WORK = 4
 """A stage does at most this many times its nodes' own work."""
 MOST_PIECES = 1000
 """Operators in one stage: a runtime keeps a record of each."""
-PIECE_MACS = 50_000
+PIECE_MACS = 200_000
 """What one more operator costs, in multiply-adds."""
 
 
@@ -61,6 +62,11 @@ def _held(tiler: Tiler, stored: set[Value], keep_inputs: bool) -> dict[int, int]
     return found
 
 
+def _changes_sign(node: Node) -> bool:
+    """TFLite Micro can convert uint8 but not slice or join it, so such a node stays whole."""
+    return {node.inputs[0].dtype, node.output.dtype} == {UINT8, INT8}
+
+
 def _ending_at(
     tiler: Tiler,
     stop: int,
@@ -78,6 +84,8 @@ def _ending_at(
     for back, step in enumerate(tiler.steps(stop, grid, middle), 1):
         if step is not None:
             node, region, reads = step
+            if _changes_sign(node):
+                return
             y = node.output
             wanted.pop(y, None)
             made = volume(region) * y.dtype.itemsize if y in stored else making.pop(y, 0)

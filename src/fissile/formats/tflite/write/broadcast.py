@@ -1,4 +1,4 @@
-"""Elementwise operators, whose kernels broadcast over at most four axes."""
+"""Elementwise operators, whose kernels broadcast over only a few axes."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from fissile.formats.tflite.write.moves import expanded
 from fissile.ir.types import DType, Quantization
 
 MOST_AXES = 4
+_ONE_MORE_AXIS = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
 
 
 def broadcast(
@@ -26,7 +27,7 @@ def broadcast(
 ) -> Tensor:
     """The inputs have one rank, apart from scalars."""
     shape = tuple(np.broadcast_shapes(*(x.shape for x in inputs)))
-    if len(shape) <= MOST_AXES or len(inputs) == 1:
+    if len(shape) <= MOST_AXES + (kind in _ONE_MORE_AXIS) or len(inputs) == 1:
         return out.op(kind, inputs, shape, dtype, scales, **options)
 
     def stretched(axis: int) -> list[bool]:

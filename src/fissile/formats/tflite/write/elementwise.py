@@ -13,9 +13,10 @@ from fissile.formats.tflite.write.moves import expanded
 from fissile.formats.tflite.write.patterns import match_function
 from fissile.formats.tflite.write.spellings import respelt
 from fissile.ir.graph import Node
-from fissile.ir.types import BOOL, FLOAT32, INT32, INT64, DType
+from fissile.ir.types import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
 from fissile.ops.elementwise import Map
-from fissile.ops.expression import Expr, Fn
+from fissile.ops.expression import Expr, Fn, select
+from fissile.ops.lookup import every_value, lookup
 
 _ANY_NUMBER = {
     Fn.ADD: "ADD",
@@ -93,6 +94,11 @@ class _Lowering:
             return self._op(kind, expr.dtype, *expr.operands)
         if (other := respelt(expr)) is not None:
             return self[other]
+        x, *rest = [part for part in expr.walk() if part.fn is Fn.ARGUMENT] or [expr]
+        if not rest and x.dtype in (INT8, UINT8):
+            values = [every_value(x.dtype).astype(x.dtype)] * len(self._inputs)
+            with np.errstate(all="ignore"):
+                return self[lookup(x, expr.evaluate(values))]
         raise UnsupportedError(f"TFLite has no builtin form of {expr.fn.name.lower()} for {dtype}")
 
     def _cast(self, x: Expr, dtype: DType) -> Tensor:
@@ -114,8 +120,9 @@ class _Lowering:
         """The operator that does several steps at once."""
         if expr.dtype == INT32 and expr.fn is Fn.SHIFT_RIGHT:
             x, bits = expr.operands
-            is_inside = bits.fn is Fn.LITERAL and 0 <= bits.value < 32
-            return self._op("RIGHT_SHIFT", INT32, x, bits if is_inside else bits.clip(0, 31))
+            if bits.fn is not Fn.LITERAL or not 0 <= bits.value < 32:
+                bits = select(bits < 0, 31, bits.clip(None, 31))
+            return self._op("RIGHT_SHIFT", INT32, x, bits)
         if expr.dtype != FLOAT32:
             return None
         match expr:
@@ -123,6 +130,8 @@ class _Lowering:
                 kind := _CLIPS.get((_number(low), high))
             ):
                 return self._op(kind, FLOAT32, x)
+            case Expr(Fn.REMAINDER, _, (Expr(Fn.ABS), Expr(Fn.ABS))):
+                return self._op("FLOOR_MOD", FLOAT32, *expr.operands)
             case Expr(Fn.MAX, _, (x, Expr(Fn.LITERAL, value=0))):
                 return self._op("RELU", FLOAT32, x)
             case Expr(Fn.DIV, _, (Expr(Fn.LITERAL, value=1), Expr(Fn.SQRT, _, (x,)))):

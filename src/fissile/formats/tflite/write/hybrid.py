@@ -103,13 +103,20 @@ def _beneath(x: Value) -> Value:
 def _has_own_range(rounding: Node, stored: Value, is_matrix: bool) -> bool:
     """A piece of a cut is quantised with the whole tensor's range, which TFLite cannot be told."""
     x, gain = rounding.inputs[:2]
-    while gain.producer is not None and not isinstance(gain.producer.op, Reduce):
-        gain = gain.producer.inputs[0]
-    if gain.producer is None or _beneath(gain.producer.inputs[0]) is not _beneath(x):
+    if _reduced_in(gain) != {_beneath(x)}:
         return False
     return gain.type.size == (
         stored.type.size // stored.shape[-1] if is_matrix else stored.shape[0]
     )
+
+
+def _reduced_in(y: Value) -> set[Value]:
+    """The tensors whose reductions `y` is made of."""
+    if y.producer is None:
+        return set()
+    if isinstance(y.producer.op, Reduce):
+        return {_beneath(y.producer.inputs[0])}
+    return set().union(*map(_reduced_in, y.producer.inputs))
 
 
 def _viewed_alike(out: Emitter, x: Value, stored: Value) -> Value:

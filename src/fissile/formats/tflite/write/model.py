@@ -12,6 +12,7 @@ import numpy as np
 
 from fissile.errors import UnsupportedError
 from fissile.formats.tflite.write import elementwise, moves, pools, reductions, resize  # noqa: F401
+from fissile.formats.tflite.write.aliasing import guard_aliases
 from fissile.formats.tflite.write.emitter import (
     Emitter,
     Lowered,
@@ -91,7 +92,7 @@ def lower(graph: Graph) -> Lowered:
     for name, y in graph.outputs.items():
         out.scope = y.name
         outputs.append(_output(out, name, y, inputs, outputs))
-    operators = fuse_operators(in_use(out.operators, outputs), outputs)
+    operators = guard_aliases(fuse_operators(in_use(out.operators, outputs), outputs), outputs)
     for operator in operators:
         with _located(operator.scope):
             check_types(operator)
@@ -148,12 +149,16 @@ def _name_tensors(operators: list[Operator], boundary: Iterable[Tensor]) -> None
     wanted = {k.output: f"{k.scope}/{k.kind.lower()}" for k in operators}
     for k in operators:
         wanted |= {x: f"{k.scope}/constant" for x in k.inputs if x and x.data is not None}
-    for tensor in sorted((x for x in wanted if x not in fixed), key=lambda x: not x.name):
+    for tensor in sorted((x for x in wanted if x not in fixed), key=_precedence):
         stem = tensor.name = tensor.name or wanted[tensor]
         while tensor.name in taken:
             taken[stem] += 1
             tensor.name = f"{stem}_{taken[stem]}"
         taken[tensor.name] = 1
+
+
+def _precedence(x: Tensor) -> tuple[bool, bool]:
+    return not x.name, x.producer is None or x.producer.kind == "RESHAPE"
 
 
 def live_bytes(lowered: Lowered, keep_inputs: bool = False) -> dict[str, int]:

@@ -254,10 +254,9 @@ def _arithmetic(out: Emitter, node: Node) -> Placed | None:
         return None
     kind, grid = found[0].name.removeprefix("SHIFTED_"), found[1]
     inputs = [out.fetch(x, order) for x in node.inputs]
-    # A layer between two with signed kernels stays signed, so that nothing is converted.
-    signed = any(x.producer and x.producer.kind == "QUANTIZE" for x in inputs)
+    # ONNX's layers are all made signed, so that the conversions between them cancel.
     stored = match_store(node)
-    if signed and grid.dtype == UINT8 and stored and stored[0].dtype == FLOAT32:
+    if grid.dtype == UINT8 and stored and stored[0].dtype == FLOAT32:
         grid = _on_type(grid, INT8)
     options: dict[str, int] = {}
     activation = _activation(grid) if kind in ("ADD", "SUB", "MUL", "DIV") else None

@@ -42,6 +42,7 @@ def _logarithm(x: Expr) -> Expr:
 _FLOATS: dict[Fn, Callable[..., Expr]] = {
     Fn.ERF: _erf,
     Fn.ROUND_AWAY: _round_away,
+    Fn.REMAINDER: lambda x, y: _signed_as(x, call(Fn.REMAINDER, _magnitude(x), _magnitude(y))),
     Fn.TAN: lambda x: call(Fn.SIN, x) / call(Fn.COS, x),
     Fn.SINH: lambda x: call(Fn.TANH, x) * call(Fn.COSH, x),
     Fn.COSH: lambda x: (call(Fn.EXP, x) + call(Fn.EXP, -x)) * 0.5,

@@ -57,6 +57,7 @@ _INT8_AND_INT16 = {
     "TRANSPOSE_CONV": (2, 3),
 }
 _ABOVE_RANK_4 = {"PAD": 4, "PADV2": 4, "SLICE": 5, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
+_ABOVE_RANK_4 |= {"DIV": 2, "MAXIMUM": 3, "MINIMUM": 3, "SUB": 3}
 _WITH_INT64 = {"ADD": 4, "MUL": 5, "SUB": 4}
 
 
