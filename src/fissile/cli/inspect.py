@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fissile.cli.locate import open_model
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
-from fissile.cli.terminal import say, say_json
+from fissile.cli.terminal import progress_bar, say, say_json
 from fissile.errors import InputError
+
+if TYPE_CHECKING:
+    from fissile.formats.source import Source
+
+_PROFILE_SECONDS = 1
 
 
 @takes()
@@ -21,15 +28,26 @@ def inspect(
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     graph: Annotated[bool, typer.Option("--graph", help="Print the graph that runs.")] = False,
     dot: Annotated[bool, typer.Option("--dot", help="Print that graph for Graphviz.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the plan as one web page.")
+    ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="With --html: run it, and show each step's time.")
+    ] = False,
     settings: Settings,
 ) -> None:
     """Show the plan: shapes, layouts, kernels, cuts, memory, and why."""
     from fissile.cli.inputs import read_feeds
     from fissile.cli.plan_text import say_plan
 
-    if json + graph + dot > 1:
-        raise InputError("give only one of --json, --graph and --dot")
+    if json + graph + dot + (html is not None) > 1:
+        raise InputError("give only one of --json, --graph, --dot and --html")
+    if profile and html is None:
+        raise InputError("--profile goes with --html\n  for text, try `fissile bench --profile`")
     source = open_model(model)
+    if html is not None:
+        _write_page(html, model, source, files, profile, settings)
+        return
     if files:
         feeds = read_feeds(files, source, settings.shapes(source))
         plan = settings.compile(source, feeds.shapes)._plan_for(feeds.arrays)
@@ -41,3 +59,42 @@ def inspect(
         say(plan.graph.to_dot().rstrip() if dot else str(plan.graph))
     else:
         say_plan(plan.executable.program, plan.report)
+
+
+def _write_page(
+    path: Path, name: str, source: Source, files: list[str] | None, timed: bool, settings: Settings
+) -> None:
+    from fissile.cli.html.budgets import list_choices
+    from fissile.cli.html.page import Heading, render
+    from fissile.cli.inputs import given_or_random
+    from fissile.cli.measure.profile import profile
+    from fissile.formats.atomic import replacing
+    from fissile.formats.load import resolve_shapes
+    from fissile.runtime.system import processor_name
+
+    if path.exists() and any(Path(x).exists() and path.samefile(x) for x in (name, *(files or ()))):
+        raise InputError(f"--html would overwrite {str(path)!r}, which is being inspected")
+    with replacing(path) as draft:
+        shapes = settings.shapes(source)
+        feeds = given_or_random(files, source, shapes) if files or timed else None
+        shapes = feeds.shapes if feeds else resolve_shapes(source, shapes)
+        model, arrays = settings.compile(source, shapes), feeds.arrays if feeds else None
+        plan = model._current() if arrays is None else model._plan_for(arrays)
+        threads, times = model._options.threads, None
+        if timed and arrays is not None:
+            times = profile(model, arrays, threads, _PROFILE_SECONDS)
+        with progress_bar("planning other budgets") as progress:
+            choices = list_choices(model, shapes, arrays, progress)
+        facts = [processor_name(), f"{threads} thread{'s' * (threads > 1)}", *_typed(settings)]
+        memory = settings.memory and settings.memory.replace(" ", "")
+        page = render(Heading(Path(name).name, facts, memory), plan, choices, times)
+        draft.write_bytes(page.encode())
+    say(f"wrote {path}")
+
+
+def _typed(settings: Settings) -> Iterator[str]:
+    """The options that were given."""
+    for name, value in asdict(settings).items():
+        if name != "threads" and value != getattr(Settings, name):
+            for item in value if isinstance(value, list | tuple) else [value]:
+                yield f"--{name}" if item is True else f"--{name} {item}"

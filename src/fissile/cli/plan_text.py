@@ -52,7 +52,7 @@ def _say_steps(program: Program) -> None:
                     group.target,
                     stage.pace.offer.name,
                     TensorType(output.shape, output.dtype),
-                    _layout(output.type),
+                    layout_name(output.type),
                     stage.pace.band if stage.pace.band < stage.extents[ROWS] else "",
                     _ring(stage),
                     _tasks(group) if is_first else "",
@@ -74,7 +74,7 @@ def node_names(names: Sequence[str]) -> str:
     return ", ".join(names) if len(names) < 3 else f"{names[0]} .. {names[-1]} ({len(names)})"
 
 
-def _layout(type: TensorType) -> str:
+def layout_name(type: TensorType) -> str:
     if same_layout(type.shape, type.order, tuple(range(type.rank))):
         return "row-major"
     if same_layout(type.shape, type.order, channels_last(type.rank)):
