@@ -2,7 +2,7 @@
 
 python quantize.py model.onnx samples.npy --target cortex-m55 -o build
 
-`samples.npy` stacks some dozens of real inputs, prepared as the model takes them, on its first axis.
+`samples.npy` stacks dozens of real inputs, prepared as the model takes them, on its first axis.
 """
 
 from __future__ import annotations

@@ -92,7 +92,17 @@ find("#picture").dispatchEvent(new Event("change"));
 await until(() => find("li"));
 fetch("seen", { method: "POST", body: find(failed() ? "#status" : "#classes").innerText });
 </script>"""
-CHROMIUM = ["chromium", "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync", "--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
+CHROMIUM = [
+    "chromium",
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-sync",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--no-proxy-server",
+]
 
 
 def visit(folder):

@@ -12,7 +12,8 @@ SCRIPT = """
 import { inputs, load } from "./sums.mjs";
 const model = await load();
 const step = () => model.run({ [inputs[0].name]: Float32Array.of(1, 2) });
-const seen = [step(), step(), (model.reset(), step())].map((x) => Object.values(x).map((y) => [...y]));
+const steps = [step(), step(), (model.reset(), step())];
+const seen = steps.map((x) => Object.values(x).map((y) => [...y]));
 for (const wrong of [undefined, [1, 2], Float32Array.of(1), Int32Array.of(1, 2)]) {
   try { model.run({ [inputs[0].name]: wrong }); } catch (error) { seen.push(error.name); }
 }

@@ -65,7 +65,7 @@ def rescale_down(x: Val, multiplier: Val, right: Val, signed: bool = True) -> Va
 
     Unless it is `signed`, a negative `x` gives some result that is not positive.
     """
-    if x.lanes == 4 and micro.has_helium(x.code.machine):
+    if x.code.machine.is_cortex_m:
         return micro.rescale_down(x, multiplier, right, signed)
     machine = x.code.machine
     if not (machine.is_arm64 and machine.trusts("neon") and x.lanes == 4):

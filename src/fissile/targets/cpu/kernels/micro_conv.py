@@ -13,22 +13,23 @@ from math import prod
 import numpy as np
 
 from fissile.ir.op import Op
-from fissile.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, Array, DType, Shape
+from fissile.ir.types import INT8, INT16, INT32, INT64, UINT8, Array, DType, Shape
 from fissile.ops.conv import Conv
 from fissile.ops.matmul import MatMul
-from fissile.targets.cpu import maths, micro
+from fissile.targets.cpu import micro
 from fissile.targets.cpu.dot import holds
 from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, Val, Variable, minimum, select
 from fissile.targets.cpu.epilogue import Cursor
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.kernels.integer_matmul import Packed
-from fissile.targets.cpu.quantized import rescale
-from fissile.targets.cpu.requantize import Finish, Finishing, Scaling, finishing
+from fissile.targets.cpu.requantize import Finish, Finishing, finishing
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, vectors_of
 from fissile.targets.cpu.window import Slide, as_image, image_axes, slides
 from fissile.targets.offer import Axes, Offer, Weights
 from fissile.targets.registry import kernel
+
+_UNROLLED = 4
 
 
 def takes_bytes(context: Context[Conv | MatMul]) -> bool:
@@ -157,12 +158,7 @@ def finished(finish: Finish, sums: Val, table: Pointer, block: int) -> Val:
     if (limits := finish.saturation) is None:
         return sums
     numbers = [aligned_words(table + (1 + i) * block, sums.lanes) for i in range(finish.fields)]
-    if finish.scaling is Scaling.FIXED_DOWN:
-        steps = micro.rescale_down(sums, numbers[0], numbers[1], limits.keeps_sign)
-    elif finish.scaling is Scaling.FLOAT:
-        steps = maths.rint(sums.to(FLOAT32) * numbers[0].bits_as(FLOAT32)).to(INT32)
-    else:
-        steps = rescale(sums, *numbers).intrinsic("smin", 2**30).intrinsic("smax", -(2**30))
+    steps = finish.steps(sums, numbers)
     stored = (steps + limits.zero).intrinsic("smax", limits.low).intrinsic("smin", limits.high)
     return stored.to(limits.dtype)
 
@@ -283,16 +279,18 @@ class Patches(Kernel):
     def _add_products(
         self, frame: Frame, panel: Pointer, sums: Sequence[Sequence[Variable[Val]]]
     ) -> None:
-        words, done = self.step // 4, 0
-        for stretch in (2 * self.step, self.step):
-            stop = done + (self.room - done) // stretch * stretch
-            for first in frame.code.loop(done, stop, stretch):
-                for k in (first + offset for offset in range(0, stretch, self.step)):
-                    patches = (frame.scratch + (k + i * self.room) for i in range(self.pixels))
-                    pixels = [micro.ready(aligned_words(patch, words)) for patch in patches]
+        """Pointers advance by themselves, since an index would take one register too many."""
+        patch, row, words = Variable(frame.scratch), Variable(panel), self.step // 4
+        for times, steps in zip(
+            divmod(self.room // self.step, _UNROLLED), (_UNROLLED, 1), strict=True
+        ):
+            for _ in frame.code.loop(times):
+                for _ in range(steps):
+                    patches = (patch.value + i * self.room for i in range(self.pixels))
+                    pixels = [micro.ready(aligned_words(start, words)) for start in patches]
                     for j in range(len(sums[0])):
-                        row = panel + (k * self.channels + j * self.step)
-                        weights = micro.ready(aligned_words(row, words))
+                        weights = micro.ready(aligned_words(row.value + j * self.step, words))
                         for totals, pixel in zip(sums, pixels, strict=True):
                             totals[j].value = micro.add_dot(totals[j].value, pixel, weights)
-            done = stop
+                    patch.value += self.step
+                    row.value += self.step * self.channels
