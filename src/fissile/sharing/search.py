@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib import metadata
 from typing import TypeAlias
 
 from fissile import compiler
@@ -40,7 +41,8 @@ def settle(graph: Graph, options: Options, engine: Engine) -> Options:
         home, splits = json.loads(kept)
         return replace(plain, devices=(home,), splits=tuple(Split(*fields) for fields in splits))
     try:
-        best = _Search(graph, plain, devices, engine).best()
+        # With an engine of its own, the largest trial's arena does not stay with the model.
+        best = _Search(graph, plain, devices, Engine(engine.machine, engine.threads)).best()
     except InputError:  # made-up inputs do not suit the model, so it cannot be timed
         return plain
     fields = [(cut.axis, cut.shares, cut.devices, cut.nodes) for cut in best.splits]
@@ -48,15 +50,19 @@ def settle(graph: Graph, options: Options, engine: Engine) -> Options:
     return best
 
 
+def _version() -> str:
+    try:
+        return metadata.version("fissile")
+    except metadata.PackageNotFoundError:
+        return ""
+
+
 def fingerprint(graph: Graph, options: Options, engine: Engine) -> str:
     """Of all that a measured time depends on."""
-    from importlib.metadata import version
-
-    nodes = [
-        (n.names, n.op.name, n.macs, *map(str, (*n.types, n.output.type))) for n in graph.nodes
-    ]
-    devices = [open_target(name, Setting(engine.machine)).description for name in options.sharing]
-    facts = (version("fissile"), engine.machine, usable_cores(), devices, options, nodes)
+    nodes = [(node.names, node.op, *map(str, node.types)) for node in graph.nodes]
+    targets = (open_target(name, Setting(engine.machine)) for name in options.sharing)
+    devices = [(target.description, target.transfer_cycles(2**20)) for target in targets]
+    facts = (_version(), engine.machine, usable_cores(), devices, options, nodes)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -21,6 +22,8 @@ from fissile.targets.opencl.source import NAME, Family, preamble
 
 COPY_VARIABLE = "FISSILE_OPENCL_COPY"
 HOST_MEGAHERTZ = 3000
+KERNELS_KEPT = 1024
+"""Beyond those that plans hold. The next plan, for another split or height, needs the same."""
 
 
 @dataclass(eq=False)
@@ -70,7 +73,7 @@ class Device:
         self.lock = threading.RLock()
         """A kernel's arguments belong to whoever holds this."""
         self.group_sizes: dict[Family, int] = {}
-        self._kernels: WeakValueDictionary[str, Held] = WeakValueDictionary()
+        self._kernels: OrderedDict[str, Held] = OrderedDict()
         self._constants: WeakValueDictionary[tuple[int, bool], Held] = WeakValueDictionary()
 
     def check_process(self) -> None:
@@ -149,6 +152,10 @@ class Device:
             program = cl.Program(self.queue.context, source).build(options)
             for name in new:
                 found[name] = self._kernels[name] = Held(cl.Kernel(program, name), program)
+        for name in found:
+            self._kernels.move_to_end(name)
+        while len(self._kernels) > KERNELS_KEPT:
+            self._kernels.popitem(last=False)
         return [found[name] for name in names]
 
     def largest_group(self, kernel: Held) -> int:
