@@ -39,7 +39,12 @@ def compiled(source, way, monkeypatch, feeds):
     options = dict(WAYS[way])
     if "isa" in options:
         monkeypatch.setenv("FISSILE_ISA", options.pop("isa"))
-    return fissile.compile(source, {name: x.shape for name, x in feeds.items()}, **options)
+    try:
+        return fissile.compile(source, {name: x.shape for name, x in feeds.items()}, **options)
+    except fissile.InputError as error:
+        if "cannot cut any node" in str(error):
+            pytest.skip(f"the model has no {way} axis")
+        raise
 
 
 def assert_all_on_cpu(model):

@@ -234,7 +234,7 @@ class Depthwise(Kernel):
         if dot.group == 1:
             return [rows[0]]
         if not woven:
-            stack = dot.flipped(joined([*rows, *rows[-1:] * (4 - len(rows))]))
+            stack = dot.flipped(joined([*rows, *[rows[-1]] * (4 - len(rows))]))
             return [
                 stack.shuffle(
                     [min(r, len(rows) - 1) * lanes + i for i in range(lanes) for r in range(4)]
