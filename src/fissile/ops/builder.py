@@ -67,8 +67,8 @@ class Builder(Draft):
     ) -> Value:
         """`body`, which is given one expression for each input, broadcast as in NumPy."""
         like = next((x.dtype for x in inputs if isinstance(x, Value)), None)
-        values = [self.constant(x, like) for x in inputs]
-        rank = max(x.rank for x in values)
+        values = [x if isinstance(x, Value) else self.constant(x, like) for x in inputs]
+        rank = max([x.rank for x in values])
         tensors: list[Value] = []
         arguments = []
         for x in values:

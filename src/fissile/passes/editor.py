@@ -31,7 +31,7 @@ class Editor(Rewriter):
 
     def operands(self, node: Node) -> tuple[Value, ...]:
         """What now stands for an old node's inputs."""
-        return tuple([self._new.get(x, x) for x in node.inputs])
+        return tuple(map(self._new.get, node.inputs, node.inputs))
 
     def retype_input(self, old: Value, type: TensorType) -> None:
         self[old] = self._inputs[self._inputs.index(old)] = Value(old.name, type)
@@ -116,7 +116,7 @@ def edit(graph: Graph, rule: Callable[[Editor, Node], Value | None]) -> Graph:
 
 
 def _all_constant(values: Iterable[Value]) -> bool:
-    return all(x.constant is not None for x in values)
+    return None not in [x.constant for x in values]
 
 
 def _distinct(texts: Iterable[str]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ again as at most a slice, a reshape and a transpose, or as a move between depth 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import isqrt
 from typing import NamedTuple
 
@@ -47,12 +48,12 @@ def _collapse(editor: Editor, node: Node) -> Value | None:
     root = editor[node.inputs[0]]
     chain: list[tuple[View, TensorType]] = [(node.op, root.type)]
     passed: list[Node] = []
-    best: tuple[Value, list[Op], list[Node]] | None = None
+    best: tuple[Value, Sequence[Op], list[Node]] | None = None
     most = 0
     # A slice of a transpose that stays anyway must not get a transpose, and a copy, of its own.
     is_shared = isinstance(node.op, Slice) and _is_kept_transpose(editor.source, node.inputs[0])
     while True:
-        ops = _respelt(chain, node.output.shape)
+        ops = _respelt(tuple(chain), node.output.shape)
         if ops is not None and not (is_shared and any(isinstance(op, Transpose) for op in ops)):
             saved = _length(op for op, _ in chain) - _length(ops)
             if saved > most and _keeps_scales(root.type, ops, node.output.type):
@@ -90,7 +91,8 @@ def _keeps_scales(x: TensorType, ops: Sequence[Op], result: TensorType) -> bool:
     return x.quantization == result.quantization
 
 
-def _respelt(chain: Sequence[tuple[View, TensorType]], shape: Shape) -> list[Op] | None:
+@lru_cache(maxsize=256)  # layers repeat
+def _respelt(chain: tuple[tuple[View, TensorType], ...], shape: Shape) -> Sequence[Op] | None:
     """The usual spelling of a chain whose result has `shape`, if it has one."""
     source = chain[0][1].shape
     offset, strides = 0, _row_major(source)

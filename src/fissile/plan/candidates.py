@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import gcd, prod
+from typing import TypeAlias
 
 import numpy as np
 
@@ -43,32 +44,48 @@ def steps_for(extent: int, parts: int, granule: int) -> int:
     return max(-(-extent // (parts * granule)) * granule, 1)
 
 
-def alone(flow: Flow, position: int, live_bytes: int, resources: Resources) -> Candidates:
+Estimates: TypeAlias = dict[object, list[tuple[float, Schedule]]]
+"""For each kind of unit and kernel, the cycles of each cut. Layers repeat."""
+
+
+def alone(
+    flow: Flow, position: int, live_bytes: int, resources: Resources, known: Estimates | None = None
+) -> Candidates:
     """A group of one: any of its kernels, cut for threads along any axis."""
-    unit = flow.units[position]
-    found: list[tuple[float, int, int, Schedule]] = []
+    unit, known = flow.units[position], {} if known is None else known
+    found: list[tuple[float, int, int, Offer | None, Schedule]] = []
     extents = tuple(max(unit.extent(role), 1) for role in range(4))
     if not unit.offers:
-        found.append((0, live_bytes, 0, Schedule(position, (Pace(None, 1, 1, False),), extents, 1)))
+        idle = Schedule(position, (Pace(None, 1, 1, False),), extents, 1)
+        found.append((0, live_bytes, 0, None, idle))
     touched = (x for x in (*unit.node.inputs, unit.node.output) if x.constant is None)
     traffic = sum(x.type.nbytes for x in touched)
     for offer in unit.offers:
         whole = live_bytes - (
             aligned(unit.buffer.arena_bytes) if flow.overwritten(position, offer) else 0
         )
-        for steps in _cuts(unit, offer, extents, 1 if offer.sequential else resources.threads):
+        sizes = (unit.axes, extents, traffic, offer.granule, offer.weight_bytes, offer.scratch)
+        kind = (*sizes, offer.cycles, offer.repeated, offer.pixels_per_pass, offer.sequential)
+        threads, cuts = 1 if offer.sequential else resources.threads, known.setdefault(kind, [])
+        for steps in () if cuts else _cuts(unit, offer, extents, threads):
             tasks = prod(-(-n // step) for n, step in zip(extents, steps, strict=True))
             workers, granule = min(tasks, resources.threads), unit.granule(offer, ROWS)
             share = prod(step / n for n, step in zip(extents, steps, strict=True))
             band = steps_for(steps[ROWS], 1 + int(offer.cycles * share / LONGEST_CALL), granule)
             schedule = Schedule(position, (Pace(offer, band, granule, False),), steps, workers)
             cycles = _lone_cycles(unit, offer, schedule, tasks, share, traffic, resources)
-            found.append((cycles, whole, workers * aligned(offer.scratch), schedule))
-    cycles, whole_bytes, working = (np.array([entry[i] for entry in found]) for i in range(3))
+            cuts.append((cycles, schedule))
+        scratch = aligned(offer.scratch)
+        found += [(cycles, whole, like.workers * scratch, offer, like) for cycles, like in cuts]
+
+    def chosen(option: int) -> Schedule:
+        *_, offer, like = found[option]
+        pace = Pace(offer, like.paces[0].band, like.paces[0].granule, False)
+        return Schedule(position, (pace,), like.steps, like.workers)
+
+    costs, whole_bytes, working = (np.array([entry[i] for entry in found]) for i in range(3))
     exact = np.ones(len(found), bool)
-    return Candidates(
-        position, position, cycles, whole_bytes, working, exact, lambda i: found[i][3]
-    )
+    return Candidates(position, position, costs, whole_bytes, working, exact, chosen)
 
 
 def _cuts(

@@ -166,12 +166,13 @@ class _GroupWriter:
         dense = Weights(
             (constant.key, type.order), type.nbytes, lambda: constant.array.transpose(type.order)
         )
-        layout = Layout(type.dtype, type.shape, _zeroed(type.strides, type.shape))
+        strides = type.strides
+        layout = Layout(type.dtype, type.shape, _zeroed(strides, type.shape))
         changing = self._variable.get(unit.node.output, frozenset())
         variable = {
             axis for along, axis in follows.items() if along in changing and type.shape[axis] > 1
         }
-        limit = min((type.strides[axis] for axis in variable), default=None)
+        limit = min((strides[axis] for axis in variable), default=None)
         return Operand(
             Space.WEIGHTS, self._index(dense), 0, layout, _general(layout, variable, limit)
         )
@@ -193,11 +194,11 @@ class _GroupWriter:
                 span = rolling.rows * rolling.strides[ROWS] // itemsize
                 layout = replace(layout, ring_axis=self._flow.axes[value].rows, ring_span=span)
         elif buffer.in_arena:
-            operand = replace(operand, offset=self._plan.offsets[buffer] + operand.offset)
+            operand = Operand(Space.ARENA, 0, self._plan.offsets[buffer] + operand.offset)
         else:
             operand = replace(operand, space=Space.CALLER, index=self._callers[buffer.root])
         if rows_axis in variable and layout.ring_axis is None:
-            layout = replace(layout, ring_axis=rows_axis)
+            layout = Layout(layout.dtype, layout.shape, layout.strides, rows_axis)
         changing = self._variable.get(buffer.root, frozenset())
         limit = min((root_strides[axis] for axis in changing), default=None)
         return replace(operand, layout=layout, compiled=_general(layout, variable, limit))

@@ -9,7 +9,7 @@ import numpy as np
 
 from fissile.errors import BudgetError
 from fissile.plan.arena import Block, aligned, loads, pack
-from fissile.plan.candidates import Candidates, alone
+from fissile.plan.candidates import Candidates, Estimates, alone
 from fissile.plan.cost import Resources
 from fissile.plan.flow import Buffer, Flow
 from fissile.plan.fusion import groups_ending_at
@@ -77,9 +77,10 @@ class _Search:
         self._flow = flow
         self._buffers = list(dict.fromkeys(flow.buffers.values()))
         alive = loads([Block(aligned(b.arena_bytes), b.first, b.last) for b in self._buffers])
+        known: Estimates = {}
         self._ending = [
             [
-                alone(flow, last, live, resources),
+                alone(flow, last, live, resources, known),
                 *groups(last, live),
             ]
             for last, live in enumerate(alive)

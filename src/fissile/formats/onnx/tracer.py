@@ -168,8 +168,8 @@ class Tracer(Builder):
         christened = set(self._inputs)
         for position, step in enumerate(body.steps):
             self._position = position
-            with self.named(step.name):
-                self._step(step)
+            self._names = (step.name,)
+            self._step(step)
             for name in filter(None, step.outputs):
                 value = self._frame.scope[name]
                 if not isinstance(value, Value) or value.producer is None:
@@ -179,6 +179,7 @@ class Tracer(Builder):
                 if value not in christened:
                     value.name = name
                     christened.add(value)
+        self._names = ()
         return [self._frame.scope[name] for name in body.outputs]
 
     def _enter(
