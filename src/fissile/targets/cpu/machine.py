@@ -68,7 +68,7 @@ class Machine:
         return self.vector_bytes // 4
 
     def variants(self) -> list[Machine]:
-        """This machine, then descriptions that lead to other code which runs on it just the same."""
+        """This machine, then descriptions that lead to other code which runs on it too."""
         caches = [replace(self, l2=l2) for l2 in (2 * self.l2, self.l2 // 4)]
         return [
             self,
