@@ -180,7 +180,8 @@ class _Stages(Rewriter):
 
     def _cuts(self, stage: Stage, entries: dict[tuple[int, ...], Step], added: int) -> list[Cut]:
         """One for each axis, as the tiles share and read the stage's first input."""
-        nodes, cuts = self.source.nodes[stage.start : stage.stop], []
+        nodes = self.source.nodes[stage.start : stage.stop]
+        cuts: list[Cut] = []
         names = tuple(dict.fromkeys(name for node in nodes for name in node.names))
         for along, count in enumerate(stage.grid):
             if count == 1:

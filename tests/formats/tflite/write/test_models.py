@@ -132,6 +132,14 @@ def test_split_models_keep_their_answers(name, split):
     check(run_as_tflite(fissile.rewrite(graph, split=split), feeds), expected)
 
 
+@pytest.mark.parametrize("split", ["h:1,1", "w:1,1,2", ["h:2,1", "w:1,1,2"], ["w:1,1", "h:1,1"]])
+@pytest.mark.parametrize("name", case_names(".tflite", "tflite_int8_mean"))
+def test_an_int8_mean_across_pieces_keeps_every_bit(name, split):
+    path, feeds, expected = load_case(name)
+    graph = fissile.rewrite(fissile.read(path), split=split)
+    assert_same_outputs(run_as_tflite(graph, feeds), expected)
+
+
 def test_an_int8_cut_of_the_input_channels_is_refused(tmp_path):
     graph = fissile.rewrite(fissile.read(model_path("mlperf_resnet8_int8.tflite")), split="cin:1,1")
     with pytest.raises(fissile.UnsupportedError, match="int8 C_IN cut cannot be exact"):

@@ -76,7 +76,7 @@ class _Lowering:
         return self._known[expr]
 
     def _op(self, kind: str, dtype: DType, *operands: Expr, **options: float) -> Tensor:
-        return broadcast(self._out, kind, [self[x] for x in operands], dtype, **options)
+        return broadcast(self._out, kind, [self[x] for x in operands], dtype, None, **options)
 
     def _step(self, expr: Expr) -> Tensor:
         if expr.fn is Fn.ARGUMENT:

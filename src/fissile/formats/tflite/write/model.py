@@ -29,6 +29,7 @@ from fissile.formats.tflite.write.fusion import fuse_operators, in_use
 from fissile.formats.tflite.write.hybrid import write_hybrid
 from fissile.formats.tflite.write.products import is_integer_product
 from fissile.formats.tflite.write.quantized import write_quantized
+from fissile.formats.tflite.write.sums import rejoin_sums
 from fissile.formats.tflite.write.versions import check_types
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ops.composite import Composite
@@ -43,6 +44,7 @@ def prepare(graph: Graph) -> Graph:
         kept = ", ".join(map(repr, graph.states))
         raise UnsupportedError(f"state that is kept between runs cannot be written: {kept}")
     _refuse_partial_sums(graph)
+    graph = rejoin_sums(graph)
 
     def is_compound(node: Node) -> bool:
         return isinstance(node.op, Fused | Composite) and rule_for(node) is None

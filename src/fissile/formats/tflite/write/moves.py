@@ -64,7 +64,7 @@ def sliced(out: Emitter, x: Tensor, picks: Sequence[range]) -> Tensor:
             shape, x = _replaced(x.shape, axis, len(picked)), _around(out, x, axis)
             x = out.reshape(sliced(out, x, (range(x.shape[0]), picked, range(x.shape[2]))), shape)
         return x
-    starts, shape = integers([r.start for r in picks]), [len(r) for r in picks]
+    starts, shape = integers([r.start for r in picks]), tuple(map(len, picks))
     if all(r.step == 1 for r in picks):
         return out.move("SLICE", x, [starts, integers(shape)], shape)
     stops = [r[-1] + (1 if r.step > 0 else -1) for r in picks]

@@ -154,8 +154,9 @@ def _product(out: Emitter, node: Node) -> Placed | None:
     op, (x, w), axis = product.op, product.inputs, channel_axis(product)
     assert isinstance(op, Convolution | MatMul)
     factors = _per_channel(_factors(node), product.output, axis)
-    bias = np.zeros(1) if found.bias is None else found.bias.constant and found.bias.array
-    biases = _per_channel(bias, product.output, axis)
+    if found.bias is not None and found.bias.constant is None:
+        return None
+    biases = _per_channel(found.bias.array if found.bias else np.zeros(1), product.output, axis)
     if factors is None or biases is None or factors.min() < 0:
         return None
     declared = x.type.quantization

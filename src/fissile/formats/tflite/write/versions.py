@@ -93,7 +93,7 @@ def _is_per_axis(*tensors: Tensor) -> bool:
 
 
 def _product_version(operator: Operator, x: Tensor) -> int:
-    w, options = operator.inputs[1], operator.options
+    w, bias, options = operator.inputs[1], operator.inputs[-1], operator.options
     assert w is not None
     hybrid = x.dtype == FLOAT32 and w.dtype == INT8
     match operator.kind:
@@ -104,10 +104,10 @@ def _product_version(operator: Operator, x: Tensor) -> int:
         case "DEPTHWISE_CONV_2D" if hybrid:
             return 6
         case "DEPTHWISE_CONV_2D":
-            return 1 + (max(options["dilation_h_factor"], options["dilation_w_factor"]) > 1)
+            return 2 if max(options["dilation_h_factor"], options["dilation_w_factor"]) > 1 else 1
         case "FULLY_CONNECTED" if hybrid:
             return 12 if _is_per_axis(w) else 9
-        case "FULLY_CONNECTED" if x.dtype == INT16 and operator.inputs[2].dtype == INT32:  # type: ignore[union-attr]
+        case "FULLY_CONNECTED" if x.dtype == INT16 and bias is not None and bias.dtype == INT32:
             return 11
         case "FULLY_CONNECTED" if options["keep_num_dims"]:
             return 5
