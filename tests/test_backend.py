@@ -5,9 +5,12 @@ All run on `reference`, and a seeded sample on `cpu`. FISSILE_TEST_ALL_NODES=1 r
 
 import os
 import random
+import unittest
+import warnings
 
 import numpy as np
 import onnx
+import onnx.backend.test
 import pytest
 
 import fissile
@@ -55,3 +58,12 @@ def test_what_cannot_run_is_said_so():
         backend.prepare(model, "CUDA")
     with pytest.raises(fissile.InputError, match="2 inputs came for 'x0'"):
         backend.run_model(model, [feeds["x0"]] * 2)
+
+
+def test_onnx_s_own_runner_takes_the_backend():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tests = onnx.backend.test.BackendTest(backend).test_cases["OnnxBackendNodeModelTest"]
+    names = ("test_gemm_all_attributes_cpu", "test_if_cpu", "test_top_k_cpu", "test_clip_cpu")
+    result = unittest.TestSuite(map(tests, names)).run(unittest.TestResult())
+    assert (result.testsRun, result.errors, result.failures, result.skipped) == (4, [], [], [])

@@ -45,6 +45,7 @@ def ordinary_code(onnxruntime):
         (meta.producer_name, meta.graph_name, meta.graph_description, meta.version),
         meta.custom_metadata_map,
         session.get_providers(),
+        onnxruntime.__version__[0].isdigit(),
         session.get_session_options().intra_op_num_threads,
     ]
     feeds = {"x": X, "flags": np.array([True, False])}

@@ -79,6 +79,10 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            from importlib.metadata import version
+
+            return version("fissile")
         if name not in __all__:
             raise AttributeError(f"module 'fissile' has no attribute {name!r}")
         if name in ("backend", "extend"):
