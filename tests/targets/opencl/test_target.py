@@ -7,6 +7,7 @@ import pytest
 
 import fissile
 from fissile.cli.main import main
+from fissile.formats.onnx.write import to_onnx
 from fissile.ir.interpret import interpret
 from fissile.runtime.cache import Cache
 from tests.support.answers import assert_same_outputs
@@ -71,6 +72,20 @@ def test_runs_from_several_threads_on_read_only_inputs():
     with ThreadPoolExecutor(3) as pool:
         for feeds, found in zip(batches, pool.map(model.run, batches), strict=True):
             assert_same_outputs(found, interpret(graph, feeds))
+
+
+@pytest.mark.parametrize("copies", ["0", "1"])
+def test_new_heights_grow_the_arena_and_compile_nothing(device, monkeypatch, copies):
+    monkeypatch.setenv("FISSILE_OPENCL_COPY", copies)
+    source = to_onnx(network()[0])
+    for end in (*source.graph.input, *source.graph.output):
+        end.type.tensor_type.shape.dim[2].dim_param = "height"
+    model, counts = fissile.compile(source, split="h:1@cpu,1@opencl", threads=1), set()
+    for height in (12, 40, 12, 90):
+        graph = fissile.read(source, {"layer": (2, 4, height, 10)})
+        assert_same_outputs(model.run(feeds_for(graph)), interpret(graph, feeds_for(graph)))
+        counts.add(len(device._kernels))
+    assert len(counts) == 1
 
 
 def test_no_name_reaches_the_source(device, monkeypatch):
