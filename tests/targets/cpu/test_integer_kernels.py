@@ -137,6 +137,12 @@ def matmul(rng):
     return requantised(rng, example(MatMul(*zeros), a, b, constants=[1] * flip(rng, 0.7)), -1)
 
 
+def computed_matmul(rng):
+    m, k, n = pick(rng, (3, 29)), pick(rng, (4, 10, 43)), filters_of(rng)
+    a, b, zeros = operands(rng, (2, m, k), (pick(rng, (1, 2)), k, n))
+    return requantised(rng, example(MatMul(*zeros), a, b), -1)
+
+
 def bilinear(rng):
     shape = (between(rng, 1, 2), filters_of(rng), between(rng, 1, 6), between(rng, 1, 6))
     where = pick(rng, (Coordinates.ALIGN_CORNERS, Coordinates.HALF_PIXEL, Coordinates.ASYMMETRIC))
@@ -171,7 +177,18 @@ def argmax(rng):
     return example(Reduce(kind, (between(rng, 0, 2),), flip(rng), flip(rng)), x)
 
 
-KINDS = (pointwise, first_layer, direct, transposed, depthwise, matmul, bilinear, maps, argmax)
+KINDS = (
+    pointwise,
+    first_layer,
+    direct,
+    transposed,
+    depthwise,
+    matmul,
+    bilinear,
+    maps,
+    argmax,
+    computed_matmul,
+)
 
 
 @pytest.mark.parametrize("kind", KINDS)

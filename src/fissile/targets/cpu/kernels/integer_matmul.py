@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
-from fissile.ir.types import INT32, DType
+from fissile.ir.types import INT8, INT32, UINT8, DType
 from fissile.ops.matmul import MatMul, accumulator
-from fissile.targets.cpu.dot import holds, is_narrow
-from fissile.targets.cpu.dsl import Int
+from fissile.targets.cpu.dot import Dot, holds, is_narrow
+from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.frame import Frame, Kernel, View
+from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.kernels.integer_conv import Layer, can_pack
 from fissile.targets.cpu.moves import positions
-from fissile.targets.cpu.nest import strips, times, unwrapped
+from fissile.targets.cpu.nest import known, strips, times, unwrapped
+from fissile.targets.cpu.products import Products
+from fissile.targets.cpu.quantized import joined
+from fissile.targets.cpu.requantize import Finish
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import Sums, Tile, runs
+from fissile.targets.cpu.tile import Sums, Tile, blocks, choose_tile, padded, runs, vectors_of
 from fissile.targets.cpu.window import Slide
 from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel
@@ -45,6 +48,8 @@ def integer_matmul(context: Context[MatMul]) -> Iterator[Offer]:
             offer, name=name, code=Packed(code), granule=(*leading, 1, granule), axes=axes
         )
     elif holds(a.dtype, op.input_zero) and holds(b.dtype, op.weight_zero):
+        if (quick := _repacking(context)) is not None:
+            yield replace(quick, granule=(*leading, *quick.granule), axes=axes)
         sums = accumulator(a.dtype, b.dtype)
         tile = Tile(max(machine.registers // 4 - 1, 1), 2, machine.lanes_of(sums))
         yield Offer(
@@ -55,6 +60,30 @@ def integer_matmul(context: Context[MatMul]) -> Iterator[Offer]:
             axes,
             in_place=context.epilogue_operands,
         )
+
+
+def _repacking(context: Context[MatMul]) -> Offer | None:
+    """Its granule is for rows and columns only."""
+    (a, b), result, machine = context.types, context.result, context.machine
+    dot, (depth, columns), rows = Dot.choose(machine, a.dtype, b.dtype), b.shape[-2:], a.shape[-2]
+    if not context.fixed or not 1 < dot.group <= depth or not result.size:
+        return None
+    tile = choose_tile(replace(machine, registers=dot.registers(machine)), columns, rows)
+    excess = 128 * (b.dtype == UINT8) - context.op.weight_zero
+    finish = Finish(context.arity, context.epilogue.body)
+    products = Products(
+        Slide(), Slide(), depth, columns, 1, tile, dot, finish, False, excess, False
+    )
+    vectors, matrices = -(-columns // dot.lanes), result.size // (rows * columns)
+    each = products.steps * (tile.step_cycles(rows, columns) * dot.effort + columns)
+    return Offer(
+        f"matmul {dot.instruction.value} {tile}",
+        Repacked(products, dot.zero(a.dtype, context.op.input_zero)),
+        20 + matrices * (each + rows * vectors * (finish.cycles + 2 * bool(excess))),
+        (tile.pixels, tile.channels),
+        scratch=padded(4 * (1 + products.steps) * tile.channels, 64),
+        in_place=context.epilogue_operands,
+    )
 
 
 def _matrices(frame: Frame) -> Iterator[Frame]:
@@ -80,6 +109,67 @@ class Packed(Kernel):
     def emit(self, frame: Frame) -> None:
         for image in _matrices(frame):
             self.products.emit(image)
+
+
+@dataclass(frozen=True)
+class Repacked(Kernel):
+    """The right operand is packed in scratch, a panel at a time, after what its sums start from."""
+
+    products: Products
+    input_zero: int
+
+    def emit(self, frame: Frame) -> None:
+        whole, lanes = self.products, self.products.dot.lanes
+        for image in _matrices(frame):
+            batch, columns, _, rows = image.region
+            for first, count in blocks(frame.code, columns, whole.filters, whole.tile.channels):
+                starts, width = frame.scratch.to(INT32), padded(count, lanes)
+                left, right = image.input(0), _from_column(image.input(1), first)
+                extras = [view and _from_column(view, first) for view in image.views[2:]]
+                output = _from_column(image.output, first)
+                for c, filled in vectors_of(count, lanes):
+                    (starts + c).store(self._pack(right, c, filled, starts + (width + c), width))
+                region = (batch, Span(0, count), Span(0, 1), rows)
+                weights = (starts.to(UINT8), (starts + width).to(UINT8))
+                panel = Frame(
+                    frame.code, region, (left, None, *extras), output, weights, frame.scratch
+                )
+                replace(whole, filters=count).emit(panel)
+
+    def _pack(self, right: View, first: int, filled: int, panel: Pointer, width: int) -> Val:
+        """Writes one vector of each row of the panel, and gives what its sums start from."""
+        code, dot, depth = panel.code, self.products.dot, self.products.depth
+        total, ones = (
+            Variable(code.constant(0, INT32, dot.lanes)),
+            code.constant(1, dot.elements, 4 * dot.lanes),
+        )
+        for step, start, repeated in _groups(code, depth):
+            corner, (_, across, _, down) = right.at(0, first, 0, start), right.strides
+            if known(down, 1):
+                words = code.constant(0, INT32, dot.lanes)
+                for i in range(filled):
+                    words = words.with_lane(i, (corner + i * across).to(INT32).load())
+                stack = words.bits_as(INT8)
+            else:
+                lines = [(corner + i * down).load(dot.lanes, filled, across) for i in range(4)]
+                picks = [row * dot.lanes + i for i in range(dot.lanes) for row in range(4)]
+                stack = joined(lines).shuffle(picks).to(INT8)
+            stack = stack ^ -128 if right.dtype == UINT8 else stack
+            kept = stack.bits_as(INT32) & -(1 << 8 * repeated)
+            (panel + step * width).store(kept)
+            total.value = dot.add(total.value, dot.ready(ones), dot.ready(kept.bits_as(INT8)))
+        return (total.value + self.products.excess * depth) * -self.input_zero
+
+
+def _from_column(view: View, first: Int) -> View:
+    return replace(view, base=view.at(0, first, 0, 0))
+
+
+def _groups(code: Code, depth: int) -> Iterator[tuple[Int, Int, int]]:
+    """Loops over fours as `Products` does: the step, its first row, and how many it repeats."""
+    yield from ((step, 4 * step, 0) for step in code.loop(depth // 4))
+    if depth % 4:
+        yield depth // 4, depth - 4, -depth % 4
 
 
 @dataclass(frozen=True)
