@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fissile import compiler
-from fissile.errors import InputError
+from fissile.errors import InputError, UnsupportedError
 from fissile.export import streaming, wasm
 from fissile.export.header import Interface, check_name, header
 from fissile.export.objects import ObjectFile, make_object
@@ -46,6 +46,9 @@ def build(
     machine = machine_for(target)
     if options.threads > 1 and not has_threads(machine):
         raise InputError(f"--threads is {options.threads}, but {target} runs on one")
+    if options.tune or options.precision != "f32":
+        asked = "--tune" if options.tune else f"--precision {options.precision}"
+        raise UnsupportedError(f"{asked} depends on the running processor, so it cannot be built")
     linker = wasm.find_linker() if machine.is_wasm else None
     if options.memory is None and (machine.is_cortex_m or stream_input):
         options = replace(options, memory=LEAST, recompute=False)

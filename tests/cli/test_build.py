@@ -21,6 +21,8 @@ def test_the_help_lists_every_target(cli):
         (["--target", "z80"], "cortex-m55"),
         (["--name", "../up"], "C identifier"),
         (["--target", "cortex-m4", "--threads", "2"], "runs on one"),
+        (["--tune"], "--tune"),
+        (["--precision", "bf16"], "bf16"),
         (["--memory", "10"], "does not fit"),
         (["--hint", "body=reference"], "'body'"),
     ],

@@ -63,6 +63,14 @@ def test_other_kinds_of_integer_model_run_on_a_board(name, tmp_path):
     check(build(graph, "cortex-m55"), graph, tmp_path)
 
 
+@pytest.mark.parametrize("target", ["host", "wasm32"])
+def test_a_model_may_compute_nothing(target, tmp_path):
+    b = fissile.Builder()
+    x, nothing = b.input("x", (3,), "int64"), b.input("nothing", (0, 2))
+    graph = b.build({"same": x, "empty": b.relu(nothing), "fixed": b.constant(np.float32(2))})
+    check(build(graph, target), graph, tmp_path)
+
+
 def test_a_microcontroller_gets_little_memory_and_repeats_no_work():
     graph, _ = random_graph(3, batch=1, blocks=4, size=(64, 64))
     usual, roomy = (build(graph, "cortex-m4", memory=m).program for m in (None, "1GB"))

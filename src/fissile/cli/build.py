@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,8 +41,9 @@ def build(
     from fissile import api, building
     from fissile.options import Options
 
-    threads = 1 if settings.threads is None else settings.threads
-    options = Options.checked(**settings.keywords() | {"threads": threads})
+    if settings.threads is None:
+        settings = replace(settings, threads=1)
+    options = Options.checked(**settings.keywords())
     source = open_model(model)
     graph = api.read(source, settings.shapes(source))
     built = building.build(graph, target, options, name, stream_input)

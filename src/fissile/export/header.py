@@ -79,7 +79,8 @@ _MEANINGS = {
 def _functions(model: Interface) -> Iterator[str]:
     name, prefix = model.name, model.name.upper()
     usual = "void *arena, const void *const *inputs, void *const *outputs"
-    yield "/* What the arena holds beforehand does not matter. No two buffers may overlap. */"
+    yield "/* What the arena holds beforehand does not matter. No two buffers may overlap,"
+    yield "   and each tensor is aligned as its elements are. */"
     yield f"int {name}_run({usual});\n"
     if model.threads is not None:
         yield "/* Calls job(work, i) for each i below count, on any threads, and waits for all. */"

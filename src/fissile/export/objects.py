@@ -72,7 +72,7 @@ def make_object(
     text = "\n".join(lines)
     image = _with_weights(assemble.object_file(text, machine), program.weights, starts)
     image = for_any_float_abi(image) if machine.is_cortex_m else image
-    frames = stack.frames(assemble.assembly(text, machine), machine)
+    frames = stack.frames(assemble.assembly(text, machine), [*private, *entries], machine)
     return ObjectFile(
         image, weight_bytes, loaded_bytes(image) - weight_bytes, _deepest(frames, entries, kernels)
     )

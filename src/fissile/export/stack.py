@@ -7,6 +7,7 @@ figure is a bound. Generated code has no recursion, and no array of a size known
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from fissile.targets.cpu.machine import Machine
 
@@ -18,9 +19,9 @@ WIDEST_RISCV_VECTOR = 128
 _CALLS_HELPER = re.compile(r"\s(?:bl|callq?)\s+(?:mem[a-z]+|__\w+)")
 
 
-def frames(assembly: str, machine: Machine) -> dict[str, int]:
+def frames(assembly: str, functions: Iterable[str], machine: Machine) -> dict[str, int]:
     """Bytes by function, with those of any helper that it calls."""
-    pieces = re.split(r"^(?!L|\.L)_?([\w.]+):.*\n", assembly, flags=re.M)
+    pieces = re.split(rf"^_?({'|'.join(map(re.escape, functions))}):", assembly, flags=re.M)
     return {
         name: _frame(body, machine) + HELPER_BYTES * bool(_CALLS_HELPER.search(body))
         for name, body in zip(pieces[1::2], pieces[2::2], strict=True)

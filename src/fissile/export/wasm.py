@@ -78,7 +78,7 @@ def _described(tensors: Mapping[str, TensorType]) -> list[dict[str, object]]:
 
 
 def _types(model: Interface) -> str:
-    hidden = (model.states.keys(), model.states.values())
+    hidden = (set(model.states), set(model.states.values()))
     inputs, outputs = (
         "".join(
             f"  {json.dumps(name)}: {_array(type)};\n"
