@@ -21,11 +21,13 @@ from fissile.passes.signedness import prefer_signedness
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
 from fissile.plan.cost import Resources
+from fissile.plan.flow import Flow
 from fissile.plan.placement import Placement, Placer
 from fissile.plan.planner import make_program
 from fissile.plan.precedents import Precedents
 from fissile.plan.program import Program
-from fissile.plan.storage import is_alias
+from fissile.plan.search import Survey
+from fissile.plan.storage import assign_storage, is_alias
 from fissile.targets.cpu.dot import preferred_bytes
 from fissile.targets.cpu.layouts import demands
 from fissile.targets.cpu.machine import Machine
@@ -102,6 +104,25 @@ def plan(
     precedents: Precedents | None = None,
 ) -> Program:
     """`graph` is optimised. The code will not depend on the sizes of the `symbolic` input axes."""
+    place, resources = _placing(graph, options, machine), _resources(options, machine)
+    return make_program(graph, place, resources, options.memory, symbolic, precedents)
+
+
+def survey(graph: Graph, options: Options, machine: Machine) -> Survey:
+    """For asking what `plan` would choose under each of several budgets."""
+    place = _placing(graph, options, machine)
+    flow = Flow(graph, assign_storage(graph), lambda node: place(node, frozenset()))
+    return Survey(flow, _resources(options, machine))
+
+
+def _resources(options: Options, machine: Machine) -> Resources:
+    cache = int(machine.l2 * options.tuned.cache_scale)
+    return Resources(options.threads, cache, options.recompute)
+
+
+def _placing(
+    graph: Graph, options: Options, machine: Machine
+) -> Callable[[Node, frozenset[int]], Placement]:
     placers = {
         fixed: _placer(graph, options, Setting(machine, options.threads, fixed, options.precision))
         for fixed in (False, True)
@@ -114,11 +135,4 @@ def plan(
         placement = placers[fixed].place(node, choices)
         return _as_tuned(node, placement, options, machine) if fixed else placement
 
-    return make_program(
-        graph,
-        placed,
-        Resources(options.threads, int(machine.l2 * options.tuned.cache_scale), options.recompute),
-        options.memory,
-        symbolic,
-        precedents,
-    )
+    return placed

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -38,19 +40,24 @@ def find_plan(
     flow: Flow, resources: Resources, budget: Budget, longest: Mapping[str, int] | None = None
 ) -> Plan:
     """The quickest plan within the budget. `longest` limits groups, by their last result's name."""
-    search = _Search(flow, resources, budget is not None, longest)
     if budget is None:
-        return search.within(np.inf, attempts=2)
-    if budget != LEAST:
-        assert isinstance(budget, int)
-        if (plan := search.fitting(budget)) is not None:
+        return _Search(flow, resources, False, longest).within(np.inf, attempts=2)
+    return Survey(flow, resources).plan(budget)
+
+
+class Survey:
+    """A flow's estimates, made once for any number of budgets. No plan depends on earlier ones."""
+
+    def __init__(self, flow: Flow, resources: Resources) -> None:
+        self._flow, self._search = flow, _Search(flow, resources, frugal=True)
+
+    def plan(self, budget: int | Literal["min"]) -> Plan:
+        if budget != LEAST and (plan := self._search.fresh().fitting(budget)) is not None:
             return plan
-        # From fresh estimates, so that the minimum does not depend on the budget that failed.
-        search = _Search(flow, resources, frugal=True)
-    least = search.least()
-    if isinstance(budget, int) and least.arena_bytes > budget:
-        raise BudgetError(_explain(flow, least, budget), least.arena_bytes)
-    return least
+        least = self._search.fresh().least()
+        if budget != LEAST and least.arena_bytes > budget:
+            raise BudgetError(_explain(self._flow, least, budget), least.arena_bytes)
+        return least
 
 
 class _NothingFits(Exception):
@@ -86,6 +93,16 @@ class _Search:
             for last, live in enumerate(alive)
         ]
         self._measured: dict[tuple[int, int, int], tuple[Schedule, Measure]] = {}
+
+    def fresh(self) -> _Search:
+        """A copy to search in, since searching corrects the estimates."""
+        twin = copy(self)
+        twin._measured = {}
+        twin._ending = [
+            [replace(c, working_bytes=c.working_bytes.copy(), exact=c.exact.copy()) for c in ending]
+            for ending in self._ending
+        ]
+        return twin
 
     def fitting(self, budget: int) -> Plan | None:
         """Gaps in the arena can push a plan over the budget: then the next must leave more room."""

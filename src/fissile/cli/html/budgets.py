@@ -12,7 +12,6 @@ from fissile.ir.types import Array, Shape
 from fissile.model import Model
 from fissile.options import Options
 from fissile.plan.program import Program
-from fissile.plan.report import make_report
 from fissile.sizes import LEAST, format_size, parse_budget
 from fissile.targets.cpu.machine import host
 
@@ -31,10 +30,15 @@ class Choice:
 
 
 def describe_choice(memory: str | None, graph: Graph, program: Program) -> Choice:
-    report = make_report(graph, program)
-    added = report.macs / report.macs_uncut - 1 if report.macs_uncut else 0
-    counts = (sum(bool(s.pace.offer) for s in group.stages) for group in program.groups)
-    return Choice(memory, report.arena_bytes, added, sum(n for n in counts if n > 1))
+    macs = [[stage.macs for stage in group.stages if stage.pace.offer] for group in program.groups]
+    return _choice(memory, graph, program.arena_bytes, macs)
+
+
+def _choice(memory: str | None, graph: Graph, arena_bytes: int, macs: list[list[int]]) -> Choice:
+    """`macs` are those of each step in each group."""
+    uncut = graph.macs - sum(cut.added_macs for cut in graph.cuts)
+    added = sum(map(sum, macs)) / uncut - 1 if uncut else 0
+    return Choice(memory, arena_bytes, added, sum(len(group) for group in macs if len(group) > 1))
 
 
 def list_choices(
@@ -46,26 +50,33 @@ def list_choices(
     """From the least arena up. `model` has planned for `shapes`, or for `feeds`."""
     own, options = model._current(), model._options
 
-    def graph_for(budgeted: bool) -> Graph:
-        """Passes ask only whether there is a budget. Shares that were timed stay as they are."""
-        if options.sharing or budgeted == (options.memory is not None):
-            return own.graph
-        other = replace(options, memory=LEAST if budgeted else None)
-        return _optimised(model._source, shapes, feeds, other)
+    # Passes ask only whether there is a budget. Shares that were timed stay as they are.
+    other = replace(options, memory=LEAST if options.memory is None else None)
+    twin = own.graph if options.sharing else _optimised(model._source, shapes, feeds, other)
+    if options.memory is None:
+        frugal, quickest = twin, describe_choice(None, own.graph, own.executable.program)
+    else:
+        frugal, quickest = (
+            own.graph,
+            describe_choice(None, twin, compiler.plan(twin, other, host())),
+        )
+    survey = compiler.survey(frugal, options, host())
 
-    def choice(memory: str | None, graph: Graph) -> Choice:
-        program = compiler.plan(graph, replace(options, memory=parse_budget(memory)), host())
-        return describe_choice(memory, graph, program)
+    def choice(memory: str) -> Choice:
+        plan = survey.plan(parse_budget(memory) or LEAST)
+        macs = [
+            [n for n, pace in zip(measure.macs, schedule.paces, strict=True) if pace.offer]
+            for schedule, measure in zip(plan.schedules, plan.measures, strict=True)
+        ]
+        return _choice(memory, frugal, plan.arena_bytes, macs)
 
-    frugal = graph_for(budgeted=True)
-    least, quickest = choice(LEAST, frugal), choice(None, graph_for(budgeted=False))
+    least = choice(LEAST)
     found = {least.arena_bytes: least, quickest.arena_bytes: quickest}
     ratio = quickest.arena_bytes / max(least.arena_bytes, 1)
     for done, share in enumerate(_SPACING if ratio > 1 else (), 2):
         if progress:
             progress(done / (len(_SPACING) + 2))
-        memory = format_size(int(least.arena_bytes * ratio**share)).replace(" ", "")
-        between = choice(memory, frugal)
+        between = choice(format_size(int(least.arena_bytes * ratio**share)).replace(" ", ""))
         found.setdefault(between.arena_bytes, between)
     return [found[size] for size in sorted(found)]
 
