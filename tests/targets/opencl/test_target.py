@@ -164,13 +164,13 @@ def test_a_real_model():
 
 def check_model(name, axis):
     path, shapes = model_path(f"{name}.onnx"), None
-    if name in ("denoiser", "unet"):
-        shapes = {"input": (2 if axis == "n" else 1, 3, 68, 92)}
-    elif axis == "n":
-        (x,) = fissile.read(path).inputs
+    if axis == "n":
         if name not in ("resnet18", "mobilenetv2", "espcn"):
             pytest.skip("its batch is fixed at 1")
+        (x,) = fissile.read(path).inputs
         shapes = {x.name: (2, *x.shape[1:])}
+    elif name in ("denoiser", "unet"):
+        shapes = {"input": (1, 3, 68, 92)}
     graph = fissile.read(path, shapes)
     options = {"split": f"{axis}:3@cpu,1@opencl"} if axis else {"devices": ["opencl"]}
     model = check(graph, feeds_for(graph), **options)
