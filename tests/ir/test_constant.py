@@ -3,7 +3,7 @@ import numpy as np
 from fissile.ir.constant import SMALL_BYTES, Constant
 from fissile.ir.types import TensorType
 from fissile.ops.elementwise import Map
-from fissile.ops.expression import argument
+from fissile.ops.expression import Fn, argument
 
 LARGE = TensorType((SMALL_BYTES,))
 
@@ -34,3 +34,13 @@ def test_a_long_chain_is_evaluated_without_deep_recursion():
     for _ in range(2000):
         constant = Constant.derive(plus(1), [constant], LARGE)
     assert constant.array[0] == 2000
+
+
+def test_deep_derivations_that_share_parts_compare_at_once():
+    def grown(start):
+        constant = Constant(start, lambda: np.zeros(LARGE.shape, "float32"))
+        for _ in range(1500):
+            constant = Constant.derive(Map.binary(Fn.ADD, LARGE.dtype), [constant] * 2, LARGE)
+        return constant.key
+
+    assert grown("weights") == grown("weights") != grown("others")

@@ -73,4 +73,19 @@ class _Derivation:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Derivation) and self.parts == other.parts
+        """Without recursion, and once for each pair: derivations are deep, and share parts."""
+        pending: list[tuple[object, object]] = [(self, other)]
+        seen: set[tuple[int, int]] = set()
+        while pending:
+            left, right = pending.pop()
+            if left is right or (id(left), id(right)) in seen:
+                continue
+            seen.add((id(left), id(right)))
+            if isinstance(left, _Derivation) and isinstance(right, _Derivation):
+                (op, inputs), (other_op, other_inputs) = left.parts, right.parts
+                if op != other_op or len(inputs) != len(other_inputs):
+                    return False
+                pending += zip(inputs, other_inputs, strict=True)
+            elif isinstance(left, _Derivation) or isinstance(right, _Derivation) or left != right:
+                return False
+        return True
