@@ -17,6 +17,7 @@ from fissile.ir.types import DType
 from fissile.targets.offer import Axes
 
 MOST_OPERANDS = 32
+"""What the driver's stack has room for. The target makes no offer that needs more."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.lowering import can_lower, expression_cycles
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.narrow import FEW_WEIGHTS, NARROW, narrowed
+from fissile.targets.cpu.signature import MOST_OPERANDS
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import Setting, Target, target
 
@@ -129,5 +130,11 @@ class Cpu(Target):
     def offers(self, node: Node) -> list[Offer]:
         if isinstance(node.op, Fused) and not can_lower(node.op.epilogue.body, self.machine):
             return []
+        found = [offer for offer in super().offers(node) if _operands(node, offer) <= MOST_OPERANDS]
         # On a microcontroller the usual choice is also the one with the least code.
-        return super().offers(node)[: 1 if self.machine.is_cortex_m else None]
+        return found[: 1 if self.machine.is_cortex_m else None]
+
+
+def _operands(node: Node, offer: Offer) -> int:
+    """With the output and the scratch."""
+    return len(node.inputs) - len(offer.packed) + len(offer.weights) + 2
