@@ -109,7 +109,8 @@ class Reduce(Op):
 
     def partials(self, inputs: Sequence[TensorType]) -> Partials | None:
         (x,) = inputs
-        if self.kind.gives_index:
+        # A total is kept wider than float16, in which a part of it could overflow or be rounded.
+        if self.kind.gives_index or (x.dtype == np.float16 and COMBINE[self.kind] is Fn.ADD):
             return None
         combine = Map.binary(COMBINE[self.kind], x.dtype)
         if self.kind is not Reduction.MEAN:
