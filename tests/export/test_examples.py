@@ -1,15 +1,8 @@
 """The examples that use built models, run as their own comments say."""
 
-import os
-import queue
 import runpy
 import shutil
-import signal
-import subprocess
 import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -18,6 +11,7 @@ from PIL import Image
 import fissile
 from fissile.ir.interpret import interpret
 from tests.support.answers import assert_same
+from tests.support.browser import visit
 from tests.support.built import EXAMPLES, STRICT, build, output_of, require, run_built, run_firmware
 from tests.support.files import model_path
 from tests.support.graphs import feeds_for
@@ -92,40 +86,6 @@ find("#picture").dispatchEvent(new Event("change"));
 await until(() => find("li"));
 fetch("seen", { method: "POST", body: find(failed() ? "#status" : "#classes").innerText });
 </script>"""
-CHROMIUM = [
-    "chromium",
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-sync",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--no-proxy-server",
-]
-
-
-def visit(folder):
-    """What the page shows once a picture has been chosen."""
-    seen = queue.Queue()
-
-    class Handler(SimpleHTTPRequestHandler):
-        def do_POST(self):
-            seen.put(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            self.send_response(204)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        flags = [f"--user-data-dir={folder / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
-        flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-        page = f"http://127.0.0.1:{server.server_port}/visitor.html"
-        with subprocess.Popen([*CHROMIUM, *flags, page], start_new_session=True) as browser:
-            try:
-                return seen.get(timeout=120)
-            finally:
-                os.killpg(browser.pid, signal.SIGKILL)
-                server.shutdown()
 
 
 def test_the_web_page_classifies_a_picture(tmp_path):
@@ -134,10 +94,10 @@ def test_the_web_page_classifies_a_picture(tmp_path):
     build(graph, "wasm32").write(folder / "build")
     pixels = np.random.default_rng(0).integers(0, 256, (24, 24, 3), "uint8")
     Image.fromarray(pixels).save(folder / "picture.png")
-    (folder / "visitor.html").write_text(VISITOR)
     image = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     (scores,) = interpret(graph, {"image": np.float32(image.transpose(2, 0, 1)[None])})["scores"]
-    names, shown = zip(*(line.split(": ") for line in visit(folder).splitlines()), strict=True)
+    lines = visit(folder, VISITOR).splitlines()
+    names, shown = zip(*(line.split(": ") for line in lines), strict=True)
     best = np.argsort(-scores)[:5]
     assert names == tuple(f"class {i}" for i in best)
     np.testing.assert_allclose(np.float32(shown), scores[best], atol=1e-3)
