@@ -26,7 +26,8 @@ COMMANDS: tuple[Command, ...] = (
     inspect,
     bench,
     check,
-    rewrite, build,
+    rewrite,
+    build,
     devices,
 )
 
