@@ -1,5 +1,7 @@
 """Arrays as people have them: the right answer, or an error that names the cause."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,16 @@ def read_only(array):
     return array
 
 
+class Tracked:
+    """Like a PyTorch tensor with a gradient, it gives no array until it is detached."""
+
+    def __array__(self, *_, **__):
+        raise RuntimeError("it requires grad")
+
+    def detach(self):
+        return SimpleNamespace(cpu=lambda: X)
+
+
 @pytest.mark.parametrize(
     "given",
     [
@@ -30,6 +42,7 @@ def read_only(array):
         read_only(X),
         np.frombuffer(b"\0" + X.tobytes(), np.float32, offset=1).reshape(X.shape),
         X[0],
+        Tracked(),
         X.astype(int).tolist(),
     ],
 )
