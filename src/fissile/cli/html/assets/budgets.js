@@ -53,4 +53,5 @@ function listBudgets(plan) {
     return html("tr", properties, cells.map((cell) => html("td", {}, cell)));
   });
   find("#budgets").append(html("tbody", {}, lines));
+  find("#smallest").hidden = lines.length > 1;
 }

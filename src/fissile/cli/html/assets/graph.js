@@ -54,7 +54,8 @@ function drawRow(plan, row, select) {
     if (row.group.last === row.index) classes.push("closes");
   }
   const outputs = row.outputs.length > 0 && `output ${row.outputs.join(", ")}`;
-  const why = row.reason && html("span", { class: row.transposes ? "why" : "soft" }, row.reason);
+  const how = [!row.transposes && row.kernel, row.reason].filter(Boolean).join("; ");
+  const why = html("span", { class: row.transposes ? "why" : "soft", title: how }, how);
   const timed = row.seconds !== null;
   return html(
     "div",
@@ -65,7 +66,7 @@ function drawRow(plan, row, select) {
       "--colour": row.colour,
       onclick: () => select(row),
     },
-    html("span", {}, html("b", {}, row.transposes ? "transpose" : row.kernel || row.op), " ", why),
+    html("span", {}, html("b", {}, row.transposes ? "Transpose" : row.op), " ", why),
     html("span", { class: outputs ? "" : "soft" }, outputs || formatNames(row.names)),
     html("span", {}, row.type),
     html("span", { class: row.transposes ? "why" : "soft" }, row.layout),
@@ -83,7 +84,7 @@ function drawGraph(plan, select) {
     "--time": plan.profiled ? "72px" : "0",
   };
   fill(find("#graph"), sizes, []);
-  const titles = ["kernel, and why", "nodes", "result", "layout", "held", plan.profiled && "time"];
+  const titles = ["op, kernel and why", "nodes", "result", "layout", "held", plan.profiled && "time"];
   fill(find("#columns"), {}, titles.map((title) => html("span", {}, title)));
   for (const row of plan.rows) row.element = drawRow(plan, row, select);
   fill(find("#rows"), {}, [plan.rows.map((row) => row.element), rails]);
