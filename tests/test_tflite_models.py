@@ -1,6 +1,6 @@
 """Compiled TFLite models give LiteRT's reference answers, however they are cut and run.
 
-Each model is tried in one way. FISSILE_EXHAUSTIVE=1 tries each in every way, which takes minutes.
+Each small model is tried in one way. FISSILE_EXHAUSTIVE=1 tries all in every way, for many minutes.
 """
 
 import os
@@ -24,7 +24,7 @@ WAYS = {
     "sse4": {"threads": 2, "isa": "sse4"},
 }
 MODELS = sorted(path.name for path in SHARED.glob("models/*.tflite")) or ["absent.tflite"]
-LARGE = ("deeplabv3", "movenet", "mobilenet_v2", "ultraface", "mcunet_detection")
+LARGE = ("deeplabv3", "movenet", "mobilenet_v2", "ultraface", "mcunet", "mlperf_vww")
 IS_EXHAUSTIVE = bool(os.environ.get("FISSILE_EXHAUSTIVE"))
 
 
