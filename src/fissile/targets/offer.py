@@ -51,7 +51,7 @@ class Offer:
     A region may be any size along rows and columns. Along channels, its start is such a multiple.
     """
     axes: Axes | None = None
-    """None if the kernel takes a ring on any one axis, and may be cut along any that has a granule."""
+    """None if the kernel takes a ring on any one axis, and can be cut on any with a granule."""
     weights: tuple[Weights, ...] = ()
     packed: frozenset[int] = frozenset()
     """The inputs that `weights` stands in for, and that the kernel gets no view of."""

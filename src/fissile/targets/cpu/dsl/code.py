@@ -41,7 +41,7 @@ class Variable(Generic[T]):
 
 
 class Code:
-    """A function that takes pointers and words, and returns an int32 that is 0 unless `leave` says."""
+    """A function of pointers and words. It returns an int32, which is 0 unless `leave` says."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -206,7 +206,7 @@ class Code:
 
     def _branch(self, condition: Bool, yes: str, no: str) -> None:
         if isinstance(condition, Val):
-            assert condition.dtype == BOOL and condition.lanes == 1
+            assert (condition.dtype, condition.lanes) == (BOOL, 1)
             self.statement(f"br {condition}, label %{yes}, label %{no}")
         else:
             self.statement(f"br label %{yes if condition else no}")
