@@ -62,8 +62,9 @@ def _convert(name: str, array: Array, info: TensorInfo, is_typed: bool) -> Array
         converted = array.astype(info.dtype)
         if np.array_equal(converted, array):
             return converted
-    came = TensorType(array.shape, array.dtype)
-    raise InputError(f"input {name!r} must be {_text(info)}, but {came} came")
+    came = {"U": "text", "O": "a Python object"}.get(have, TensorType(array.shape, array.dtype))
+    advice = "\n  scale it as the model expects, and convert it" * (want == "f" and have in "iu")
+    raise InputError(f"input {name!r} must be {_text(info)}, but {came} came{advice}")
 
 
 def take_outputs(

@@ -17,6 +17,7 @@ from fissile.options import Options
 from fissile.plan.report import Report
 from fissile.routes import Plan, Routes, Symbolic
 from fissile.runtime.engine import Engine
+from fissile.runtime.room import new_output
 from fissile.runtime.watch import Watch
 from fissile.targets.cpu.machine import host
 
@@ -25,7 +26,10 @@ _AMPLE = 15360
 
 
 class Model:
-    """Made by `fissile.compile`. It may be run from several threads at once."""
+    """Made by `fissile.compile`. It may be run from several threads at once.
+
+    A pickle holds the model, its options and its state. Unpickling compiles it for that machine.
+    """
 
     def __init__(
         self, source: Source, shapes: Mapping[str, Iterable[int]] | None, options: Options
@@ -39,10 +43,18 @@ class Model:
         self.inputs: Mapping[str, TensorInfo] = dict(source.inputs)
         """By name, in the file's order. A string in a shape is a size that follows each call."""
         self.outputs: Mapping[str, TensorInfo] = dict(source.outputs)
+        self._pinned: dict[str, Shape] = {}
         if shapes or all(_is_sized(info) for info in source.inputs.values()):
             self._prepare(resolve_shapes(source, shapes), pinned=list(shapes or ()))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Model, (self._source, self._pinned, self._options), {"_states": self._states}
+
+    def __repr__(self) -> str:
+        return f"<Model from {', '.join(self.inputs) or 'nothing'} to {', '.join(self.outputs)}>"
+
     def _prepare(self, shapes: Mapping[str, Shape], pinned: Sequence[str]) -> None:
+        self._pinned = {name: shapes[name] for name in pinned}
         self.inputs = {
             name: replace(info, shape=shapes[name], ranked=True) if name in pinned else info
             for name, info in self.inputs.items()
@@ -137,7 +149,7 @@ class Model:
                 for name, type in program.inputs.items()
             ]
         results = {
-            name: given[name] if name in given else np.empty(type.shape, type.dtype)
+            name: given[name] if name in given else new_output(name, type)
             for name, type in program.outputs.items()
         }
         plan.executable.run([*inputs, *results.values()], watch)

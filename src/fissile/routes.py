@@ -30,6 +30,7 @@ from fissile.plan.precedents import Precedents
 from fissile.plan.report import Report, make_report
 from fissile.runtime.engine import Engine
 from fissile.runtime.executable import Executable
+from fissile.runtime.room import new_output
 
 MOST_ROUTES = 256
 _LAST = -1
@@ -50,7 +51,7 @@ class Plan:
         return make_report(self.graph, self.executable.program)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = [np.empty(x.shape, x.dtype) for x in self.executable.program.outputs.values()]
+        outputs = [new_output(*named) for named in self.executable.program.outputs.items()]
         self.executable.run([*inputs, *outputs])
         return outputs
 

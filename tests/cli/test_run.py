@@ -222,3 +222,10 @@ def test_a_classifier_names_its_best_classes(cli, labels):
 def test_the_defaults_suit_real_classifiers(cli, model, photo, expected):
     best = cli("run", model_path(model), model_path(photo), "--top", 1).out.splitlines()[-1]
     assert int(best.split()[0]) == expected
+
+
+def test_a_misspelt_output_is_not_taken_for_a_file_name(cli, network, tmp_path):
+    np.save("x.npy", np.zeros((1, 3, 16, 12), np.float32))
+    assert "'features'" in cli("run", network, "x.npy", "-o", "feature=y.npy", status=2).err
+    cli("run", network, "x.npy", "-o", "./feature=y.npy")
+    assert (tmp_path / "feature=y.npy").exists()

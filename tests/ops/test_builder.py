@@ -108,7 +108,12 @@ def test_parts_joined_again_keep_their_scales(axis):
         (lambda b, x: b.matmul(x, np.ones((5, 2))), "inner sizes"),
         (lambda b, x: b.reduce("median", x), "not a kind of reduction"),
         (lambda b, x: b.split(x, [1, 1], 1), "do not add up"),
-        (lambda b, x: b.input("y", (1, "N")), "sizes are integers"),
+        (lambda b, x: b.input("y", (1, "N")), "needs fixed sizes"),
+        (lambda b, x: b.input("y", (1,), "complex64"), "not supported"),
+        (lambda b, x: b.cast(x, "float33"), "not an element type"),
+        (lambda b, x: b.reduce(x, "mean"), "not a kind of reduction"),
+        (lambda b, x: b.build([x]), "a dict of them"),
+        (lambda b, x: b.build(b.relu(Builder().input("z", (1,)))), "another Builder"),
     ],
 )
 def test_mistakes_are_named(build, cause):

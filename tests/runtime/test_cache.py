@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -93,3 +96,66 @@ def test_the_oldest_entries_go_first(folder, monkeypatch):
         Cache(folder).put(f"key{age}", bytes(1000))
         os.utime(folder / f"key{age}.entry", (age, age))
     assert sorted(entry.stem for entry in folder.iterdir()) == ["key2", "key3", "key4"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs a limit on the size of files")
+def test_a_full_disk_leaves_no_part_of_an_entry(folder):
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1]))
+    try:
+        count = compiled_functions()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(folder.glob("*.partial"))
+    assert compiled_functions() == count > 0
+
+
+def test_what_a_killed_writer_left_is_trimmed_too(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 500)
+    folder.mkdir()
+    (folder / "left.partial").write_bytes(bytes(1000))
+    Cache(folder).put("key", b"code")
+    assert [entry.name for entry in folder.iterdir()] == ["key.entry"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs symbolic links")
+def test_an_entry_that_vanishes_does_not_stop_a_write(folder):
+    folder.mkdir()
+    (folder / "gone.entry").symlink_to(folder / "nothing")
+    Cache(folder).put("key", b"code")
+    assert Cache(folder).get("key") == b"code"
+
+
+RACER = """
+import shutil, sys
+from pathlib import Path
+from fissile.runtime import cache
+cache.LIMIT_BYTES, folder, hits = 50_000, Path(sys.argv[1]), 0
+print(flush=True)
+sys.stdin.read()
+for turn in range(300):
+    store, key = cache.Cache(folder), turn % 7
+    store.put(str(key), bytes([key]) * 20_000)
+    found = store.get(str(key))
+    assert found in (None, bytes([key]) * 20_000)
+    hits += found is not None
+    if turn % 50 == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+assert hits
+"""
+
+
+def test_processes_may_write_trim_and_delete_at_once(folder):
+    command, pipe = [sys.executable, "-c", RACER, folder], subprocess.PIPE
+    with ExitStack() as stack:
+        racers = [
+            stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe))
+            for _ in range(3)
+        ]
+        for racer in racers:
+            racer.stdout.readline()
+        for racer in racers:
+            racer.stdin.close()
+    assert [racer.returncode for racer in racers] == [0, 0, 0]

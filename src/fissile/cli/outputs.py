@@ -48,6 +48,11 @@ class OutputFiles:
         self._mapped: dict[_File, np.memmap] = {}
         for argument in arguments:
             name, path = split_name(argument, declared)
+            if name is None and "=" in argument and "/" not in argument.partition("=")[0]:
+                raise InputError(
+                    f"{argument!r} names no output\n  the outputs are "
+                    f"{', '.join(map(repr, declared))}; for a file of that name, write ./{argument}"
+                )
             names = tuple(declared) if name is None else (name,)
             if path.suffix.lower() not in (".npy", ".npz") and image_format(path) is None:
                 raise InputError(

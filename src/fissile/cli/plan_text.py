@@ -71,6 +71,8 @@ def brackets(count: int) -> Iterator[str]:
 
 
 def node_names(names: Sequence[str]) -> str:
+    # TFLite names a tensor after all the layers that it has absorbed, with semicolons between.
+    names = [f"{name.partition(';')[0]};.." if ";" in name else name for name in names]
     return ", ".join(names) if len(names) < 3 else f"{names[0]} .. {names[-1]} ({len(names)})"
 
 

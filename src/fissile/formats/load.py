@@ -10,7 +10,8 @@ from pathlib import Path
 from fissile.errors import InputError, ModelError
 from fissile.formats.source import UNNAMED, GraphSource, Source, TensorInfo
 from fissile.ir.graph import Graph
-from fissile.ir.types import Shape
+from fissile.ir.limits import check_tensor
+from fissile.ir.types import Shape, TensorType
 
 _EXPORT = "export it to ONNX or TFLite first"
 _PYTORCH = "is a PyTorch checkpoint\n  export the model with torch.onnx.export first"
@@ -107,10 +108,13 @@ def resolve_shapes(source: Source, shapes: Mapping[str, Iterable[int]] | None) -
         for symbol, size in zip(source.inputs[name].shape, shape, strict=False)
         if isinstance(symbol, str) and symbol != UNNAMED
     }
-    return {
+    resolved = {
         name: given[name] if name in given else _completed(name, info, symbols)
         for name, info in source.inputs.items()
     }
+    for name, shape in resolved.items():
+        check_tensor(TensorType(shape, source.inputs[name].dtype), f"input {name!r}")
+    return resolved
 
 
 def _checked(source: Source, name: str, shape: Iterable[int]) -> Shape:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fissile.errors import ModelError
 from fissile.ir.constant import Constant
 from fissile.ir.graph import Cut, Graph, Node, Value
+from fissile.ir.limits import check_constant, check_folded, check_ops, check_tensor
 from fissile.ir.op import Op
 from fissile.ir.types import Order, TensorType
 
@@ -23,6 +24,7 @@ class Draft:
         self._taken: dict[str, int] = {}
         self._names: tuple[str, ...] = ()
         self._device: str | None = None
+        self._folded_bytes = 0
 
     @contextmanager
     def named(self, *names: str, device: str | None = None) -> Iterator[None]:
@@ -37,6 +39,7 @@ class Draft:
     def add_input(self, name: str, type: TensorType) -> Value:
         if name in self._taken:
             raise ModelError(f"the name {name!r} is used twice")
+        check_tensor(type, f"input {name!r}")
         self._inputs.append(Value(self._unique(name), type))
         return self._inputs[-1]
 
@@ -68,9 +71,14 @@ class Draft:
             result = result.with_order(order)
         name = name or (self._names[0] if self._names else op.name.lower())
         constants = [x.constant for x in inputs if x.constant is not None]
+        check_ops(len(self._known))
         if len(constants) == len(inputs):
+            check_constant(result, repr(name))
+            self._folded_bytes += result.nbytes
+            check_folded(self._folded_bytes)
             value = self.add_constant(Constant.derive(op, constants, result), result, name)
         else:
+            check_tensor(result, repr(name))
             value = Value(self._unique(name), result)
             names = self._names or (value.name,)
             value.producer = Node(op, inputs, value, names, self._device, reason)

@@ -140,6 +140,11 @@ class Graph:
     def macs(self) -> int:
         return sum(node.macs for node in self.nodes)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        from fissile.ir.flat import flatten, unflatten
+
+        return unflatten, (flatten(self),)
+
     def __str__(self) -> str:
         from fissile.ir.printer import as_text
 

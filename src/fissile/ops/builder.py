@@ -14,7 +14,7 @@ from fissile.ir.constant import Constant
 from fissile.ir.draft import Draft
 from fissile.ir.graph import Graph, Value
 from fissile.ir.op import require
-from fissile.ir.types import FLOAT32, INT64, Quantization, Shape, TensorType
+from fissile.ir.types import FLOAT32, INT64, DType, Quantization, Shape, TensorType
 from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, literal
@@ -43,10 +43,11 @@ class Builder(Draft):
     """
 
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike = "float32") -> Value:
-        require(
-            all(isinstance(n, int | np.integer) and n >= 0 for n in shape), "sizes are integers"
+        valid = np.iterable(shape) and all(
+            isinstance(n, int | np.integer) and n >= 0 for n in shape
         )
-        return self.add_input(name, TensorType(tuple(map(int, shape)), np.dtype(dtype)))
+        require(valid, f"input {name!r} needs fixed sizes of 0 or more, not {shape!r}")
+        return self.add_input(name, TensorType(tuple(map(int, shape)), _element_type(dtype)))
 
     def constant(self, values: Tensor, dtype: DTypeLike | None = None) -> Value:
         """A copy of `values`. Without a `dtype`, floats become float32."""
@@ -58,7 +59,14 @@ class Builder(Draft):
 
     def build(self, outputs: Mapping[str, Value] | Value) -> Graph:
         """The finished graph. A lone output is called "output"."""
-        return self.finish({"output": outputs} if isinstance(outputs, Value) else outputs)
+        named = {"output": outputs} if isinstance(outputs, Value) else outputs
+        require(isinstance(named, Mapping) and named, "give one output, or a dict of them by name")
+        graph = self.finish({name: self.constant(x) for name, x in named.items()})
+        own = {*graph.inputs, *(node.output for node in graph.nodes)}
+        for x in (*graph.outputs.values(), *(x for node in graph.nodes for x in node.inputs)):
+            if x.constant is None and x not in own:
+                raise ModelError(f"{x.name!r} was made by another Builder")
+        return graph
 
     # Elementwise work
 
@@ -106,7 +114,8 @@ class Builder(Draft):
         return self.map(lambda a: call(Fn.TANH, a), x)
 
     def cast(self, x: Value, dtype: DTypeLike) -> Value:
-        return x if x.dtype == dtype else self.map(lambda a: a.cast(dtype), x)
+        wanted = _element_type(dtype)
+        return x if x.dtype == wanted else self.map(lambda a: a.cast(wanted), x)
 
     def batch_norm(
         self,
@@ -192,10 +201,13 @@ class Builder(Draft):
         self, kind: str, x: Value, axes: Sizes | None = None, *, keep_dims: bool = True
     ) -> Value:
         """`kind` is sum, mean, sum_squares, product, min, max, argmin or argmax."""
-        require(kind.upper() in Reduction.__members__, f"{kind!r} is not a kind of reduction")
+        require(str(kind).upper() in Reduction.__members__, f"{kind!r} is not a kind of reduction")
         chosen = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
         ordered = tuple(sorted({resolve_axis(axis, x.rank) for axis in chosen}))
-        return self.apply(Reduce(Reduction[kind.upper()], ordered, keep_dims), x)
+        op = Reduce(Reduction[kind.upper()], ordered, keep_dims)
+        if op.kind is Reduction.MEAN and x.dtype.kind in "iu" and x.dtype.itemsize < 4:
+            return self.cast(self.apply(op, self.cast(x, INT64)), x.dtype)  # the sum must not wrap
+        return self.apply(op, x)
 
     def softmax(self, x: Value, axis: int = -1) -> Value:
         return self.apply(Softmax((resolve_axis(axis, x.rank),)), x)
@@ -300,6 +312,15 @@ def resolve_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
     return int(axis) % rank
+
+
+def _element_type(dtype: DTypeLike) -> DType:
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        raise ModelError(f"{dtype!r} is not an element type") from None
+    require(found.kind in "biufV", f"tensors of type {found} are not supported")
+    return found
 
 
 def _per_axis(sizes: Sizes, count: int) -> tuple[int, ...]:

@@ -64,7 +64,10 @@ class Cache:
         if self._trimmed:
             return
         self._trimmed = True
-        entries = [(path.stat(), path) for path in folder.glob("*.entry")]
+        entries = []
+        for path in (*folder.glob("*.entry"), *folder.glob("*.partial")):  # a killed writer's too
+            with suppress(FileNotFoundError):  # another process has renamed or dropped it
+                entries.append((path.stat(), path))
         total = 0
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
             total += status.st_size

@@ -13,6 +13,7 @@ from fissile.runtime import system
 from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader
 from fissile.runtime.pool import Pool
+from fissile.runtime.room import new_arena
 from fissile.runtime.trial import checked
 from fissile.runtime.weights import WeightStore
 from fissile.targets.cpu.machine import Machine
@@ -53,7 +54,7 @@ class Workspace:
 
     def reserve(self, arena_bytes: int, tensors: int) -> None:
         if len(self.arena) < arena_bytes or len(self.callers) < tensors:
-            self.arena = system.allocate(max(arena_bytes, len(self.arena)))
+            self.arena = new_arena(max(arena_bytes, len(self.arena)))
             self.kept = {}
             self._renew_call(max(tensors, len(self.callers)))
 

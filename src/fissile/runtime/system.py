@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -59,8 +60,22 @@ def peak_resident_bytes() -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+@cache
+def _physical_bytes() -> int:
+    with suppress(AttributeError, OSError, ValueError):
+        if (nbytes := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) > 0:
+            return nbytes
+    return sys.maxsize  # Windows promises no memory that it lacks
+
+
+def require_memory(nbytes: int) -> None:
+    if nbytes > _physical_bytes():
+        raise MemoryError(f"{nbytes} bytes are more than this machine has")
+
+
 def allocate(nbytes: int) -> Array:
     """Page-aligned bytes, in huge pages where there are such, which spares the TLB."""
+    require_memory(nbytes)
     slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") else 0
     private = {"flags": mmap.MAP_PRIVATE} if sys.platform != "win32" else {}
     try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fissile.ir.types import Array
 from fissile.plan.arena import aligned
-from fissile.runtime.system import allocate
+from fissile.runtime.room import new_weights
 from fissile.targets.offer import Weights
 
 
@@ -25,13 +25,15 @@ class WeightStore:
         missing = sum(
             aligned(w.nbytes) for w, held in zip(wanted, found, strict=True) if held is None
         )
-        slab, start, result = allocate(missing), 0, []
+        slab, start, result = new_weights(missing), 0, []
         for weights, held in zip(wanted, found, strict=True):
             if held is None:
-                held = self._held[weights.key] = slab[start : start + weights.nbytes]
+                held = slab[start : start + weights.nbytes]
                 with np.errstate(all="ignore"):
                     packed = weights.pack()
                 held.view(packed.dtype).reshape(packed.shape)[...] = packed
+                # Only now: the traceback of an interrupt would keep half-packed bytes alive.
+                self._held[weights.key] = held
                 start += aligned(weights.nbytes)
             result.append(held)
         self.packed += missing

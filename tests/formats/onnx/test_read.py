@@ -154,7 +154,7 @@ def test_an_index_out_of_range_is_the_input_s_fault():
     ],
 )
 def test_a_tiny_file_cannot_demand_terabytes(arguments):
-    with pytest.raises(UnsupportedError, match="limits"):
+    with pytest.raises(UnsupportedError, match="the limit"):
         trace(*one_node(*arguments, fed=0))
 
 

@@ -177,7 +177,7 @@ def test_a_loop_is_unrolled():
 
 
 def test_a_loop_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr("fissile.formats.tflite.tracer.MAX_OPERATORS", 200)
+    monkeypatch.setattr("fissile.ir.limits.MOST_NODES", 200)
     with pytest.raises(UnsupportedError, match="unrolls"):
         TFLiteSource(counted_loop(2**31 - 1))
 

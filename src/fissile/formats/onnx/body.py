@@ -22,10 +22,8 @@ from fissile.formats.onnx.schema import (
     OperatorSetIdProto,
 )
 from fissile.formats.onnx.tensors import Stored, read_sparse, read_tensor
+from fissile.ir.limits import check_nesting, check_nodes
 from fissile.ir.types import FLOAT32, INT64, TensorType
-
-MAX_NESTING = 32
-MAX_NODES = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,8 +126,7 @@ class Parser:
             raise UnsupportedError(f"the model needs ops that are not supported:{''.join(lines)}")
 
     def _nested(self) -> Parser:
-        if self.depth >= MAX_NESTING:
-            raise ModelError(f"functions and subgraphs nest more than {MAX_NESTING} deep")
+        check_nesting(self.depth + 1)
         return replace(self, depth=self.depth + 1)
 
     def _body(
@@ -140,8 +137,7 @@ class Parser:
         nodes: Sequence[NodeProto],
     ) -> Body:
         self.sizes[0] += len(nodes)
-        if self.sizes[0] > MAX_NODES:
-            raise UnsupportedError(f"the model has more than {MAX_NODES} nodes")
+        check_nodes(self.sizes[0])
         steps, defined = [], {*inputs, *constants}
         for position, node in enumerate(nodes):
             for name in filter(None, node.output):

@@ -29,6 +29,7 @@ class OnnxSource(Source):
         if not model.graph.output or not model.opset_import:
             lacks = "opset" if model.graph.output else "graph with outputs"
             raise ModelError(f"{label} is not a whole ONNX or TFLite model: it has no {lacks}")
+        self._arguments = (data, folder, label)
         self.model = model
         """For its metadata: the large initializers in it have no data."""
         functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -41,6 +42,9 @@ class OnnxSource(Source):
         self.inputs = {name: _declared(declared[name], "input") for name in self._body.inputs}
         self.outputs = {x.name: _declared(x, "output") for x in model.graph.output}
         self._untyped = {x.name for x in model.graph.output if not x.type.tensor_type.elem_type}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OnnxSource, self._arguments
 
     def trace(self, shapes: Mapping[str, Shape], resolve: Resolve | None = None) -> Graph:
         b = Tracer(resolve)
@@ -60,7 +64,9 @@ class OnnxSource(Source):
         outputs = zip(self._body.outputs, results, strict=True)
         return b.finish({name: self._as_declared(b, name, x) for name, x in outputs})
 
-    def _as_declared(self, b: Tracer, name: str, x: Value) -> Value:
+    def _as_declared(self, b: Tracer, name: str, x: object) -> Value:
+        if not isinstance(x, Value):
+            raise UnsupportedError(f"output {name!r} is no tensor: only tensors are supported")
         dtype = self.outputs[name].dtype
         if name in self._untyped:
             return x

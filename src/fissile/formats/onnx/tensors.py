@@ -11,10 +11,8 @@ import numpy as np
 from fissile.errors import ModelError, UnsupportedError
 from fissile.formats.onnx.schema import SparseTensorProto, TensorProto
 from fissile.ir.constant import SMALL_BYTES, Constant
+from fissile.ir.limits import check_constant
 from fissile.ir.types import FLOAT32, Array, DType, TensorType
-
-MAX_CONSTANT_BYTES = 8 << 30
-MAX_RANK = 32
 
 _REFUSED = (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
 _NATIVE: dict[int, tuple[str, str]] = {
@@ -57,14 +55,6 @@ def working_type(dtype: DType) -> DType:
 def is_native(dtype: DType) -> bool:
     """Whether NumPy has this type itself, unlike bfloat16 and the 8-bit and narrower formats."""
     return dtype.isbuiltin != 2
-
-
-def check_constant_size(type: TensorType, what: str) -> None:
-    if type.nbytes > MAX_CONSTANT_BYTES or type.rank > MAX_RANK:
-        raise UnsupportedError(
-            f"{what} would be a constant {type}\n"
-            f"  the limits are {MAX_CONSTANT_BYTES >> 30} GiB and {MAX_RANK} axes"
-        )
 
 
 @dataclass(frozen=True)
@@ -116,7 +106,7 @@ def _checked_type(shape: tuple[int, ...], dtype: DType, name: str) -> TensorType
     if min(shape, default=0) < 0:
         raise ModelError(f"the tensor {name!r} has a negative size")
     type = TensorType(shape, dtype)
-    check_constant_size(type, f"the tensor {name!r}")
+    check_constant(type, f"the tensor {name!r}")
     return type
 
 

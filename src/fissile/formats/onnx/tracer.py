@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fissile.errors import ModelError, UnsupportedError
-from fissile.formats.onnx.body import MAX_NODES, Body, Parser, Step
-from fissile.formats.onnx.tensors import Stored, check_constant_size, is_native
+from fissile.formats.onnx.body import Body, Parser, Step
+from fissile.formats.onnx.tensors import Stored, is_native
 from fissile.formats.source import NeedsData, Resolve
 from fissile.ir.graph import Value
+from fissile.ir.limits import check_constant, check_nodes
 from fissile.ir.op import require
 from fissile.ir.types import INT64, Array, TensorType
 from fissile.ops.builder import Builder, resolve_axis
@@ -126,7 +127,7 @@ class Tracer(Builder):
 
     def positions(self, shape: Sequence[int], axis: int, dtype: DTypeLike = INT64) -> Value:
         """0, 1, 2, ... along one axis of `shape`. The other axes have size 1."""
-        check_constant_size(TensorType((shape[axis],), INT64), str(self._steps[0]))
+        check_constant(TensorType((shape[axis],), INT64), "its positions")
         sizes = [1] * len(shape)
         sizes[axis] = shape[axis]
         return self.constant(np.arange(shape[axis]).reshape(sizes), dtype)
@@ -196,8 +197,7 @@ class Tracer(Builder):
         self, body: Body, inputs: Sequence[Value | None], scope: MutableMapping[str, Any]
     ) -> list[Value]:
         self._traced += len(body.steps) + 1
-        if self._traced > MAX_NODES:
-            raise UnsupportedError(f"it unrolls into more than {MAX_NODES} nodes")
+        check_nodes(self._traced)
         outer = self._frame
         self._enter(body, inputs, scope)
         for step in body.steps:
@@ -215,8 +215,6 @@ class Tracer(Builder):
                 value = results[position] if position < len(results) else None
                 if value is None:
                     raise UnsupportedError(f"its output {name!r} is not supported")
-                if isinstance(value, Value) and value.constant is not None:
-                    check_constant_size(value.type, repr(name))
                 self._frame.scope[name] = value
         except (ModelError, UnsupportedError) as error:
             if len(self._steps) > 1:

@@ -17,11 +17,12 @@ import tflite
 from fissile.errors import ModelError, UnsupportedError
 from fissile.formats.tflite.sparse import densify
 from fissile.ir.constant import Constant
+from fissile.ir.limits import MOST_AXES
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, INT8, Array, Quantization, Shape, TensorType
 
-MAX_RANK = 16
-MAX_ELEMENTS = 2**31
+_MOST_ELEMENTS = 2**31 - 1
+"""TFLite counts them in 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,8 @@ class File:
             name = f"{name}_{index}"
         taken.add(name)
         shape = _numbers(tensor.ShapeAsNumpy())
-        valid = len(shape) <= MAX_RANK and min(shape, default=0) >= 0
-        require(valid and prod(shape) < MAX_ELEMENTS, f"tensor {name!r} has an impossible shape")
+        valid = len(shape) <= MOST_AXES and min(shape, default=0) >= 0
+        require(valid and prod(shape) <= _MOST_ELEMENTS, f"tensor {name!r} has an impossible shape")
         signature = _numbers(tensor.ShapeSignatureAsNumpy())
         if len(signature) != len(shape):
             signature = shape

@@ -26,7 +26,7 @@ class TFLiteSource(Source):
     """The first subgraph of a file, and those that it calls."""
 
     def __init__(self, data: bytes) -> None:
-        file = File(data)
+        self._data, file = data, File(data)
         used = range(file.subgraph_count if _CALLERS.intersection(file.kinds(0)) else 1)
         if missing := sorted({kind for i in used for kind in file.kinds(i)} - set(RULES)):
             raise UnsupportedError(f"these TFLite ops are not supported: {', '.join(missing)}")
@@ -45,6 +45,9 @@ class TFLiteSource(Source):
                 for name, info in outputs.items():
                     outputs[name] = replace(info, shape=self._fixed.outputs[name].shape)
         self.outputs = outputs
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TFLiteSource, (self._data,)
 
     def trace(self, shapes: Mapping[str, Shape], resolve: Resolve | None = None) -> Graph:
         chosen = {name: tuple(shapes[name]) for name in self.inputs}

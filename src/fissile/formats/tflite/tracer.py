@@ -12,13 +12,11 @@ from fissile.formats.source import NeedsData, Resolve
 from fissile.formats.tflite.model import Operator, Subgraph
 from fissile.formats.tflite.registry import RULES, Rule, UnknownValueError
 from fissile.ir.graph import Graph, Value
+from fissile.ir.limits import check_nesting, check_nodes
 from fissile.ir.op import Op, require
 from fissile.ir.types import FLOAT32, DType, Order, Shape, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.quantize import tagged
-
-MAX_OPERATORS = 100_000
-MAX_NESTING = 16
 
 # What a rule's own arithmetic raises on inputs or options of the wrong rank or length.
 _MALFORMED = (ArithmeticError, LookupError, ValueError, MemoryError)
@@ -75,7 +73,7 @@ class Tracer(Builder):
     def call(self, index: int, inputs: Sequence[Value]) -> list[Value]:
         """Traces another subgraph in place."""
         require(0 < index < len(self._graphs), f"the file has no subgraph {index}")
-        require(self._depth < MAX_NESTING, f"subgraphs nest more than {MAX_NESTING} deep")
+        check_nesting(self._depth + 1)
         graph = self._graphs[index]
         require(len(inputs) == len(graph.inputs), f"its subgraph takes {len(graph.inputs)} inputs")
         self._depth += 1
@@ -118,8 +116,7 @@ class Tracer(Builder):
 
     def _run(self, frame: _Frame) -> list[Value]:
         self._traced += len(frame.graph.operators) + 1
-        if self._traced > MAX_OPERATORS:
-            raise UnsupportedError(f"it unrolls into more than {MAX_OPERATORS} operators")
+        check_nodes(self._traced)
         for operator in frame.graph.operators:
             names = (frame.graph.tensors[i].name for i in operator.outputs)
             name = next(names, operator.kind.lower())

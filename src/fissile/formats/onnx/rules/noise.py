@@ -8,12 +8,12 @@ import numpy as np
 
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tensors import (
-    check_constant_size,
     element_type,
     working_type,
 )
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
+from fissile.ir.limits import check_constant
 from fissile.ir.types import Shape, TensorType
 
 
@@ -45,6 +45,6 @@ def random_normal_like(
 
 
 def _noise(b: Tracer, type: TensorType, mean: float, scale: float, seed: float | None) -> Value:
-    check_constant_size(type, "its result")
+    check_constant(type, "its result")
     generator = np.random.default_rng(zlib.crc32(repr((seed, next(b.draws))).encode()))
     return b.constant(generator.normal(mean, scale, type.shape), type.dtype)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
+from fissile.ir.limits import check_nodes
 from fissile.ir.op import require
 from fissile.ir.types import INT64
 from fissile.ops.builder import resolve_axis
@@ -58,11 +59,13 @@ def split(
 ) -> list[Items]:
     extent = x.shape[resolve_axis(axis, x.rank)]
     if lengths is None and not keepdims:
+        check_nodes(extent)
         return [[b.gather(x, at, axis) for at in range(extent)]]
     if lengths is not None and lengths.rank:
         return [b.split(x, b.integers(lengths), axis)]
     each = b.number(lengths or 1)
     require(each > 0, "the pieces must have a positive length")
+    check_nodes(extent // each)
     return [[b.slice(x, axis, at, at + each) for at in range(0, extent, each)]]
 
 

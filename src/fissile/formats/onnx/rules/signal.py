@@ -8,12 +8,12 @@ import numpy as np
 
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tensors import (
-    check_constant_size,
     element_type,
     working_type,
 )
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
+from fissile.ir.limits import check_constant
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT64, TensorType
 from fissile.ops.builder import resolve_axis
@@ -71,7 +71,7 @@ def mel_weight_matrix(
 ) -> Value:
     count, points = b.number(bands), b.number(length)
     shape = points // 2 + 1, count
-    check_constant_size(TensorType(shape, FLOAT64), "its result")
+    check_constant(TensorType(shape, FLOAT64), "its result")
     low, high = (math.log1p(b.number(hertz) / 700) for hertz in (lowest, highest))
     edges = 700 * np.expm1(np.linspace(low, high, count + 2, endpoint=False))
     bins = (points + 1) * edges // b.number(rate)

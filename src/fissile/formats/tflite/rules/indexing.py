@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
-from fissile.formats.tflite.model import MAX_ELEMENTS
 from fissile.formats.tflite.registry import integer, integers, rule
 from fissile.ir.graph import Value
+from fissile.ir.limits import check_constant
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, Quantization, TensorType
 from fissile.ops.builder import Builder, resolve_axis
@@ -163,7 +163,8 @@ def one_hot(
     b: Builder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0
 ) -> Value:
     at, count = resolve_axis(axis, indices.rank + 1), integer(depth, "depth")
-    require(0 <= count < MAX_ELEMENTS, "its depth may not be negative")
+    require(count >= 0, "its depth may not be negative")
+    check_constant(TensorType((count,), indices.dtype), "its classes")
     classes = np.arange(count, dtype=indices.dtype).reshape(-1, *[1] * (indices.rank - at))
     spread = b.reshape(indices, (*indices.shape[:at], 1, *indices.shape[at:]))
     operands = spread, computed_constant(b, classes), on, off

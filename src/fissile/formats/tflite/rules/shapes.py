@@ -8,7 +8,6 @@ from math import prod
 import numpy as np
 import tflite
 
-from fissile.formats.tflite.model import MAX_ELEMENTS
 from fissile.formats.tflite.registry import (
     activate,
     contents,
@@ -19,8 +18,9 @@ from fissile.formats.tflite.registry import (
     zero_of,
 )
 from fissile.ir.graph import Value
+from fissile.ir.limits import check_constant
 from fissile.ir.op import require
-from fissile.ir.types import FLOAT32, INT32, UINT8, TensorType
+from fissile.ir.types import FLOAT32, INT32, INT64, UINT8, TensorType
 from fissile.ops.builder import Builder, resolve_axis
 from fissile.ops.expression import round_away
 from fissile.ops.lookup import every_value, tabulate
@@ -174,7 +174,8 @@ def broadcast_args(b: Builder, first: Value, second: Value) -> Value:
 def arange(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
     first, last, step = (contents(x).reshape(())[()] for x in (start, limit, delta))
     count = int(np.ceil((last - first) / step))
-    require(0 <= count < MAX_ELEMENTS, "its step does not lead to its limit")
+    require(count >= 0, "its step does not lead to its limit")
+    check_constant(TensorType((count,), INT64), "its positions")
     return b.constant(first + np.arange(count) * step, start.dtype)
 
 

@@ -1,0 +1,39 @@
+"""Refuses memory that the machine lacks. A system that promised it would kill the process later."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fissile.errors import UnsupportedError
+from fissile.ir.types import Array, TensorType
+from fissile.runtime import system
+from fissile.sizes import format_size
+
+
+def new_arena(nbytes: int) -> Array:
+    try:
+        return system.allocate(nbytes)
+    except MemoryError:
+        raise _no_room("the arena", nbytes, "a budget with --memory, or a smaller input") from None
+
+
+def new_weights(nbytes: int) -> Array:
+    try:
+        return system.allocate(nbytes)
+    except MemoryError:
+        raise _no_room("the packed weights", nbytes, "a smaller model") from None
+
+
+def new_output(name: str, type: TensorType) -> Array:
+    try:
+        system.require_memory(type.nbytes)
+        return np.empty(type.shape, type.dtype)
+    except MemoryError:
+        advice = "a memory-mapped file, with out= or -o FILE.npy"
+        raise _no_room(f"output {name!r} ({type})", type.nbytes, advice) from None
+
+
+def _no_room(what: str, nbytes: int, advice: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{what} would take {format_size(nbytes)}, more than this machine can give\n  try {advice}"
+    )
