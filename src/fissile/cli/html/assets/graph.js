@@ -1,7 +1,7 @@
 // The graph as a list in the order of execution. Each tensor is a rail, down to its last reader,
 // so the drawing grows only in length and the rails show how much is alive at once.
 
-const GRAPH = { row: 24, margin: 22, lane: 16, widest: 170 };
+const GRAPH = { row: 24, margin: 22, lane: 18, widest: 130 };
 
 /** For each row, the leftmost lane that is free once the row has read its inputs. */
 function assignLanes(rows) {
@@ -16,8 +16,9 @@ function assignLanes(rows) {
 
 function drawRails(rows) {
   const lanes = assignLanes(rows);
-  const pitch = Math.min(GRAPH.lane, GRAPH.widest / Math.max(largest(lanes), 1));
-  const at = (index) => [GRAPH.margin + lanes[index] * pitch, (index + 0.5) * GRAPH.row];
+  // Far lanes are seldom used, so they lie ever closer, and any number fits.
+  const offset = (lane) => (GRAPH.widest * lane) / (lane + GRAPH.widest / GRAPH.lane);
+  const at = (index) => [GRAPH.margin + offset(lanes[index]), (index + 0.5) * GRAPH.row];
   const edges = rows.flatMap((row) =>
     row.reads.map((source) => {
       const [[x0, y0], [x1, y1]] = [at(source), at(row.index)];
@@ -32,7 +33,7 @@ function drawRails(rows) {
     const r = row.kind === "step" ? 5.5 : 3.5;
     return svg("circle", { class: kind, "--colour": row.colour, cx, cy, r });
   });
-  const width = 2 * GRAPH.margin + largest(lanes) * pitch;
+  const width = 2 * GRAPH.margin + offset(largest(lanes));
   return svg("svg", { width, height: rows.length * GRAPH.row, "aria-hidden": true }, edges, dots);
 }
 

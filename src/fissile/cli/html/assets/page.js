@@ -100,8 +100,7 @@ function start() {
   listTransposes(plan, reveal);
   if (plan.profiled) listSlowest(plan, reveal);
   drawCharts();
-  const peak = largest(plan.groups.map((group) => group.live_bytes));
-  const first = plan.steps.find((row) => row.group.live_bytes === peak) ?? plan.rows[0];
+  const first = plan.steps[0] ?? plan.rows[0];
   if (first) select(first);
 
   addEventListener("resize", drawCharts);
