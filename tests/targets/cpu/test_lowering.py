@@ -66,6 +66,12 @@ def test_activations_level_off_exactly(name):
         check(apply(name, "f", 1), [x], machine)
 
 
+@pytest.mark.parametrize("name", ["TANH", "ERF"])
+def test_activations_are_accurate_in_the_tail_that_gelu_cancels(name):
+    for machine in MACHINES:
+        check(apply(name, "f", 1), [np.linspace(-9, -2.5, 4001, dtype="f")], machine, 2.5e-7)
+
+
 def test_powers():
     rng = np.random.default_rng(0)
     spread = [np.exp(rng.uniform(-9, 9, 5000)).astype("f"), rng.uniform(-12, 12, 5000).astype("f")]

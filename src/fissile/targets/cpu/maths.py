@@ -6,14 +6,14 @@ Each is within a few parts in a million of the true value, and follows C for inf
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT32, UINT8
 from fissile.targets.cpu.dsl import Val, Variable, maximum, minimum, multiply_add, select
-from fissile.targets.cpu.fitting import Coefficients, polynomial, ratio, through
+from fissile.targets.cpu.fitting import Coefficients, polynomial, through
 
 LN2, LOG2E = math.log(2), 1 / math.log(2)
 _WHOLE = 1.5 * 2**23
@@ -208,20 +208,22 @@ def _erf_over(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square) * math.sqrt(math.pi) / 2
 
 
-def _levelling(
-    x: Val, over: Callable[[float], float], slope: float, level: float, degrees: tuple[int, int]
-) -> Val:
-    """slope * x * over(x * x), which is exactly 1 from `level` on."""
-    above, below = ratio(over, 0, level**2, *degrees)
+def _log2_erfc(x: float) -> float:
+    return math.log2(math.erfc(x))
+
+
+def _levelling(x: Val, over: Coefficients, knee: float, shortfall: Val) -> Val:
+    """x * over(x * x) up to the knee, and then 1 - shortfall.
+
+    GELU adds 1 to a value near -1, which only an accurate shortfall survives.
+    """
     size = absolute(x)
-    inside = minimum(size, level)
-    square = inside * inside
-    near = inside * _horner(square, [slope * c for c in above]) / _horner(square, below)
-    return with_sign(select(size >= level, 1.0, minimum(near, 1.0)), x)
+    return with_sign(select(size < knee, size * _horner(x * x, over), 1 - shortfall), x)
 
 
 def tanh(x: Val) -> Val:
-    return _levelling(x, _tanh_over, 1, 7.7, (3, 3))
+    near = polynomial(_tanh_over, 0, 0.75**2, 4)
+    return _levelling(x, near, 0.75, 2 * sigmoid(absolute(x) * -2))
 
 
 @cache
@@ -235,7 +237,9 @@ def _erf_pieces() -> list[Coefficients]:
 def erf(x: Val) -> Val:
     code = x.code
     if not (_has_avx512(x) and x.lanes == 16):
-        return _levelling(x, _erf_over, 2 / math.sqrt(math.pi), 3.6, (5, 3))
+        near = tuple(2 / math.sqrt(math.pi) * c for c in polynomial(_erf_over, 0, 1, 4))
+        exponent = _horner(minimum(absolute(x), 4.0), polynomial(_log2_erfc, 1, 4, 5))
+        return _levelling(x, near, 1, _quick_exp2(exponent, 4))
     size = minimum(absolute(x), 3.75)
     piece = (size + _WHOLE / 4).bits_as(INT32)
     coefficients = [
