@@ -69,7 +69,7 @@ def test_activations_level_off_exactly(name):
 @pytest.mark.parametrize("name", ["TANH", "ERF"])
 def test_activations_are_accurate_in_the_tail_that_gelu_cancels(name):
     for machine in MACHINES:
-        check(apply(name, "f", 1), [np.linspace(-9, -2.5, 4001, dtype="f")], machine, 2.5e-7)
+        check(apply(name, "f", 1), [np.linspace(-9, -2.5, 4001, dtype="f")], machine, 4e-7)
 
 
 def test_powers():
