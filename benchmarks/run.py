@@ -1,6 +1,6 @@
 """Times a set of models in fissile and its peers, and prints a Markdown table.
 
-    python benchmarks/run.py vision --threads 1,2
+    python benchmarks/run.py vision large int8 transformer --chart docs/speed.svg
     python benchmarks/run.py large --memory 16MiB
     python benchmarks/run.py resnet50 --startup
 
@@ -16,8 +16,11 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean, median
+
+from chart import chart
 
 from fissile.cli.measure.contest import Contest, hold_contest, model_format, parse_peers
 from fissile.cli.measure.engines import ENGINES, OWN, PEERS, Arrays
@@ -62,7 +65,11 @@ def feeds_for(model: Path) -> Arrays:
 
 
 def speed_table(
-    models: Sequence[Path], peers: Sequence[str], keywords: dict[str, object], seconds: float
+    models: Sequence[Path],
+    peers: Sequence[str],
+    keywords: dict[str, object],
+    seconds: float,
+    charted: dict[str, float],
 ) -> Iterator[list[str]]:
     engines = [OWN, *peers]
     yield ["model", *engines, "speed-up", "difference", "arena", "peak MiB"]
@@ -76,6 +83,7 @@ def speed_table(
         gaps = [f"{found.difference:.1g}" if found else "-" for found in results[1:]]
         arena = f"{(contest.results[OWN].arena_bytes or 0) / 2**20:.2f} MiB"
         speed_ups += [contest.speed_up] if contest.speed_up else []
+        charted |= {model.stem: contest.speed_up} if contest.speed_up else {}
         speed_up = f"{contest.speed_up:.2f}" if contest.speed_up else "-"
         yield [model.stem, *times, speed_up, " / ".join(gaps), arena, " / ".join(peaks)]
     if speed_ups:
@@ -137,24 +145,34 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--precision", default="f32", help="fissile's; the peers stay at f32")
     parser.add_argument("--tune", action="store_true", help="let fissile measure its kernels")
     parser.add_argument("--startup", action="store_true", help="time compiling and first answers")
+    parser.add_argument("--chart", type=Path, help="also draw the speed-ups in this SVG file")
     given = parser.parse_args(arguments)
 
-    models = [find(name) for one in given.sets for name in SETS.get(one, "").split() or [one]]
-    formats = set(map(model_format, models))
-    readers = [name for name in PEERS if formats & set(ENGINES[name].formats)]
-    peers = parse_peers(",".join(readers) if given.against is None else given.against)
-    versions = ", ".join(f"{name} {version(ENGINES[name].package)}" for name in (OWN, *peers))
+    sets = {one: [find(name) for name in SETS.get(one, "").split() or [one]] for one in given.sets}
+    peers = {one: _peers(models, given.against) for one, models in sets.items()}
+    engines = dict.fromkeys([OWN, *(name for found in peers.values() for name in found)])
+    versions = ", ".join(f"{name} {version(ENGINES[name].package)}" for name in engines)
     print(f"{processor_name()}; Python {platform.python_version()}, {versions}\n")
     chosen = {"memory": given.memory, "precision": given.precision, "tune": given.tune}
-    for threads in given.threads:
+    charted: dict[int, dict[str, float]] = {threads: {} for threads in given.threads}
+    for (one, models), threads in product(sets.items(), given.threads):
         keywords = {"threads": threads, **chosen}
         options = ", ".join(f"{key}={value}" for key, value in keywords.items() if value)
-        print(f"{' '.join(given.sets)}: {options}\n")
+        print(f"{one}: {options}\n")
         print_markdown(
-            startup_table(models, peers, keywords)
+            startup_table(models, peers[one], keywords)
             if given.startup
-            else speed_table(models, peers, keywords, given.seconds)
+            else speed_table(models, peers[one], keywords, given.seconds, charted[threads])
         )
+    if given.chart:
+        title = f"The fastest peer's time over fissile's, on {processor_name()}"
+        given.chart.write_text(chart(charted, title))
+
+
+def _peers(models: Sequence[Path], against: str | None) -> list[str]:
+    formats = set(map(model_format, models))
+    readers = [name for name in PEERS if formats & set(ENGINES[name].formats)]
+    return parse_peers(",".join(readers) if against is None else against)
 
 
 if __name__ == "__main__":
