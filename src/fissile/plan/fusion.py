@@ -120,7 +120,7 @@ class _Group:
         self._work = self._needed_work = zeros + 1
 
     def grow(self) -> Iterator[Candidates]:
-        flow, last, kernels = self._flow, self._last, 0
+        flow, last, kernels, largest = self._flow, self._last, 0, 0
         for first in range(last, max(last - MOST_UNITS, -1), -1) if len(self._cycles) else ():
             unit = flow.units[first]
             outside = unit.escapes or any(edge.reader > last for edge in unit.readers)
@@ -131,8 +131,15 @@ class _Group:
             kernels += unit.placement is not None
             if kernels > 1 and unit.placement is not None:
                 yield self._candidates(first)
-            if not self._frugal and self._weights.min() > 2 * self._resources.cache:
+            largest = max(largest, unit.node.output.type.nbytes)
+            if not self._frugal and self._is_long_enough(kernels, largest):
                 return
+
+    def _is_long_enough(self, kernels: int, largest_bytes: int) -> bool:
+        """Whether a longer group could save little time: small tensors stay in the cache anyway."""
+        cache, threads = self._resources.cache, self._resources.threads
+        is_small = largest_bytes < cache // 8 and kernels >= (4 if threads == 1 else 9)
+        return is_small or bool(self._weights.min() > 2 * cache)
 
     def _add(self, position: int, unit: Unit) -> None:
         options, buffer = self._options, unit.buffer
