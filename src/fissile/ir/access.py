@@ -70,6 +70,12 @@ class Bounds(NamedTuple):
         last = max(self.scale * (stop - 1) + self.high, 0) // self.divisor
         return min(max(last + 1, self.floor), extent)
 
+    def cover(self, firsts: Array, stops: Array, extent: int) -> tuple[Array, Array]:
+        """`start` and `stop`, for many intervals at once."""
+        low = np.maximum(self.scale * firsts + self.low, 0) // self.divisor
+        last = np.maximum(self.scale * (stops - 1) + self.high, 0) // self.divisor
+        return np.minimum(low, self.cap), np.minimum(np.maximum(last + 1, self.floor), extent)
+
 
 @dataclass(frozen=True)
 class Whole:

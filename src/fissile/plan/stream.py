@@ -11,10 +11,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
+import numpy as np
+
 from fissile.ir.access import Interval
+from fissile.ir.limits import LONGEST_AXIS
+from fissile.ir.types import INT64, Array
 from fissile.plan.arena import aligned
 from fissile.plan.flow import STREAMED, Buffer, Edge, Flow, Unit
 from fissile.targets.offer import BATCH, COLUMNS, ROWS, Offer
+
+_TASKS_AT_ONCE = 4096
+"""A long signal in narrow strips has a million tasks, which are measured as arrays."""
 
 
 @dataclass(frozen=True)
@@ -82,22 +89,23 @@ def measure(flow: Flow, schedule: Schedule) -> Measure:
         if unit.placement and rolls(flow, unit.buffer, first, schedule.last):
             writers.setdefault(unit.buffer, []).append(i)
     sizes = {buffer: [1, 1, 1] for buffer in writers}
-    computed = [1.0] * len(units)
+    computed = np.ones(len(units))
     partial: tuple[set[int], ...] = tuple(set() for _ in units)
     for role in STREAMED if len(units) > 1 else ():
-        parts = list(_parts(units, first, role, schedule.steps[role]))
-        for i, unit in enumerate(units):
-            computed[i] *= sum(part[i].size for part in parts) / unit.extent(role)
-            partial[i].update(role for part in parts if part[i].size < unit.extent(role))
-        for part in parts:
+        extents = np.array([unit.extent(role) for unit in units])
+        totals = np.zeros(len(units), INT64)
+        for starts, stops in _parts(units, first, role, schedule.steps[role]):
+            totals += (stops - starts).sum(axis=1)
+            for i in np.flatnonzero((stops - starts).min(axis=1) < extents).tolist():
+                partial[i].add(role)
             if role == ROWS:
-                found = _ring_rows(flow, schedule, part, writers)
+                tasks = zip(starts.T.tolist(), stops.T.tolist(), strict=True)
+                found = [_ring_rows(flow, schedule, [*map(Interval, *t)], writers) for t in tasks]
             else:
-                found = {
-                    buffer: _hull([part[i] for i in own]).size for buffer, own in writers.items()
-                }
-            for buffer, size in found.items():
-                sizes[buffer][role] = max(sizes[buffer][role], size)
+                found = [{b: _widest(starts[own], stops[own]) for b, own in writers.items()}]
+            for buffer, size in sizes.items():
+                size[role] = max(size[role], *(held[buffer] for held in found))
+        computed *= totals / extents
     scratch = max(pace.offer.scratch if pace.offer else 0 for pace in schedule.paces)
     macs = tuple(round(unit.node.macs * share) for unit, share in zip(units, computed, strict=True))
     return Measure(
@@ -105,23 +113,30 @@ def measure(flow: Flow, schedule: Schedule) -> Measure:
     )
 
 
-def _hull(intervals: Sequence[Interval]) -> Interval:
-    return Interval(min(i.start for i in intervals), max(i.stop for i in intervals))
+def _widest(starts: Array, stops: Array) -> int:
+    """The largest hull of these units' parts in any one task."""
+    return int((stops.max(axis=0) - starts.min(axis=0)).max())
 
 
-def _parts(units: Sequence[Unit], first: int, role: int, step: int) -> Iterator[list[Interval]]:
-    """For each task along one role, what every unit computes."""
-    extents = [unit.extent(role) for unit in units]
-    for start in range(0, extents[-1], step):
-        parts = [Interval(start, min(start + step, extents[-1]))] * len(units)
+def _parts(
+    units: Sequence[Unit], first: int, role: int, step: int
+) -> Iterator[tuple[Array, Array]]:
+    """The starts and stops of what is computed along one role, by unit and task."""
+    extent = units[-1].extent(role)
+    for begin in range(0, extent, step * _TASKS_AT_ONCE):
+        origins = np.arange(begin, min(begin + step * _TASKS_AT_ONCE, extent), step)
+        starts = np.full((len(units), len(origins)), LONGEST_AXIS, INT64)
+        stops = np.zeros_like(starts)
+        starts[-1], stops[-1] = origins, np.minimum(origins + step, extent)
         for i in reversed(range(len(units) - 1)):
-            needs = []
             for edge in units[i].readers:
-                bounds, wanted = edge.bounds[role], parts[edge.reader - first]
-                low = bounds.start(wanted.start)
-                needs.append(Interval(low, max(bounds.stop(wanted.stop, extents[i]), low + 1)))
-            parts[i] = _hull(needs)
-        yield parts
+                reader = edge.reader - first
+                low, high = edge.bounds[role].cover(
+                    starts[reader], stops[reader], units[i].extent(role)
+                )
+                starts[i] = np.minimum(starts[i], low)
+                stops[i] = np.maximum(stops[i], np.maximum(high, low + 1))
+        yield starts, stops
 
 
 def _ring_rows(
