@@ -7,7 +7,8 @@ time: only the few at either end of a run can ever be outside, and only those ar
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from fissile.ir.types import Shape
 from fissile.ops.conv import ConvTranspose
@@ -18,6 +19,8 @@ from fissile.targets.offer import Axes
 
 UNROLLED_TAPS = 7
 """A wider window is a loop, so that the code stays small."""
+UNROLLED_PHASES = 8
+"""So are the phases of a transposed window with a longer stride."""
 
 
 @dataclass(frozen=True)
@@ -113,17 +116,33 @@ class Slide:
             found.append(Phase(taps, 1, -beyond, first, self.stride))
         return found
 
+    def each_phase(self, code: Code) -> Iterator[Phase]:
+        """Loops over the phases. Where there are many, those that read alike share their code."""
+        phases = self.phases()
+        if len(phases) <= UNROLLED_PHASES:
+            yield from phases
+            return
+
+        def reads(phase: Phase) -> object:
+            return [(tap - phase.first, shift) for tap, shift in phase.taps], phase.safe
+
+        for _, alike in groupby(phases, reads):
+            head, *rest = alike
+            for later in code.loop(1 + len(rest)):
+                taps = tuple((tap + later, shift) for tap, shift in head.taps)
+                yield replace(head, taps=taps, first=head.first + later)
+
 
 @dataclass(frozen=True)
 class Phase:
     """The output columns `first + j * period`, where pixel `j` reads `j * stride + offset`."""
 
-    taps: tuple[tuple[int, int], ...]
+    taps: tuple[tuple[Int, int], ...]
     """Each tap's position in the window, and its offset."""
     stride: int
     safe: int
     """The largest offset that is inside the input even for the last pixel."""
-    first: int = 0
+    first: Int = 0
     period: int = 1
 
     def pixels(self, columns: Span) -> Span:

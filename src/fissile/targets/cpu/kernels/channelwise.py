@@ -74,7 +74,7 @@ class Channelwise(Kernel):
         outside.store(code.constant(self.padding(source.dtype), source.dtype, self.lanes))
         for n in code.loop(*batch):
             for y in code.loop(*rows):
-                for phase in self.columns.phases():
+                for phase in self.columns.each_phase(code):
                     for x, length in runs(code, phase.pixels(columns), self.pixels):
                         for c, count in blocks(code, channels, self.channels, self.lanes):
                             self._run(frame, phase, (n, c, y, x), length, count, outside)

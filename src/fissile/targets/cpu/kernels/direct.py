@@ -125,7 +125,7 @@ class Direct(Kernel):
         code, (batch, _, rows, columns) = frame.code, frame.region
         zero = code.stack(FLOAT32, self.tile.fold)
         zero.store(code.constant(0, FLOAT32, self.tile.fold))
-        for phase in self.columns.phases():
+        for phase in self.columns.each_phase(code):
             pixels = phase.pixels(columns)
             tiles = batch.size * rows.size * ceil_div(pixels.size, self.tile.pixels)
             if self.panels_outermost:
@@ -176,10 +176,10 @@ class Direct(Kernel):
         parts = vectors_of(block.channels, lanes)
         sums = Sums.of(code, self.tile, length, block.channels)
         if bias is not None:
-            starts = (
+            biases = (
                 bias.at(0, block.first + c, 0, 0).load(lanes, n, bias.strides[1]) for c, n in parts
             )
-            sums = Sums(list(starts), length)
+            sums = Sums(list(biases), length)
         _, stride, _, pitch = source.strides
         cursor = epilogue.at(frame, n, block.first, y, x * phase.period + phase.first)
         if self.fetch_results:
@@ -196,14 +196,14 @@ class Direct(Kernel):
                 strides = [select(j.outside, 0, stride) for j in columns]
                 dense = source.is_dense(1)
                 products = len(taps) * length * sums.width // lanes
-                for c in unrolled(code, self.depth // sums.fold, products):
+                for step in unrolled(code, self.depth // sums.fold, products):
                     reads = zip(starts, strides, columns, strict=True)
                     sums.window_step(
                         [
-                            (at + c * sums.fold * by, j.uses, 1 if dense else by)
-                            for at, by, j in reads
+                            (start + step * sums.fold * by, j.uses, 1 if dense else by)
+                            for start, by, j in reads
                         ],
-                        [panel + (c * self.columns.size + tap) * sums.width for tap in taps],
+                        [panel + (step * self.columns.size + tap) * sums.width for tap in taps],
                     )
                     if block.ahead is not None:
                         for _ in taps:
