@@ -9,6 +9,7 @@ from __future__ import annotations
 from enum import IntEnum
 
 from fissile.ir.access import Bounds
+from fissile.ir.limits import LONGEST_AXIS
 from fissile.ir.types import INT32, INT64, UINT8
 from fissile.plan.flow import STREAMED
 from fissile.plan.fusion import MOST_UNITS
@@ -128,9 +129,9 @@ class _Task:
         code, sink, rest = self._code, self._stage(self._last), self._number
         for i in code.loop(self._last + 1):
             for role in STREAMED:
-                self._set(i, _State.STARTS + role, 2**31 - 1)
+                self._set(i, _State.STARTS + role, LONGEST_AXIS)
                 self._set(i, _State.STOPS + role, 0)
-                self._set(i, _State.ORIGINS + role, 0 if role == ROWS else 2**31 - 1)
+                self._set(i, _State.ORIGINS + role, 0 if role == ROWS else LONGEST_AXIS)
         parts = {}
         for role in (CHANNELS, COLUMNS, ROWS, BATCH):
             count, step = (
@@ -259,7 +260,7 @@ class _Task:
         to[0] = select(
             space.equals(Space.ARENA.value), self._call[CallField.ARENA], self._worker_area
         )
-        to[1] = 2**31 - 1
+        to[1] = LONGEST_AXIS
         for listed, field in ((Space.CALLER, CallField.CALLER), (Space.WEIGHTS, CallField.WEIGHTS)):
             with code.when(space.equals(listed.value)):
                 to[0] = self._list(field)[record[OperandField.INDEX]]

@@ -129,7 +129,7 @@ class _Homes:
             if not (isinstance(node.op, View) and is_alias(node)):
                 return chain if _same_innermost(value.type, strides) else None
             inverse = node.op.inverse(node.types[0])
-            found = inverse and inverse.locate(value.type, strides)
+            found = None if inverse is None else inverse.locate(value.type, strides)
             if inverse is None or found is None:
                 return None
             chain[node.inputs[0]] = (value, inverse)

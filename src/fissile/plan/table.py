@@ -96,7 +96,7 @@ class Table:
         if pace.offer is not None and output is not None:
             assert isinstance(pace.offer.code, Kernel)
             views = [*(x for x in stage.inputs if x is not None), output]
-            layouts = tuple(x and x.compiled for x in stage.inputs)
+            layouts = tuple(None if x is None else x.compiled for x in stage.inputs)
             assert output.compiled is not None
             key = (
                 pace.offer.code,

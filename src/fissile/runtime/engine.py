@@ -44,7 +44,7 @@ class Workspace:
 
     def _renew_call(self, tensors: int) -> None:
         memory = system.allocate(8 * (_LISTED + tensors)).view(INT64)
-        self.address, self.call = system.address(memory), memoryview(memory)
+        self.address, self.call = system.address(memory), memory.data
         self.callers = self.call[_LISTED:]
         self.call[CallField.CALLER] = self.address + 8 * _LISTED
         self.call[CallField.ARENA] = system.address(self.arena)

@@ -110,7 +110,7 @@ def _function(pool: Pointer, field: _Shared) -> Pointer:
 
 
 def _has_task(slot: Val) -> Val:
-    mask = 2**_BITS - 1
+    mask = (1 << _BITS) - 1
     return (slot & mask) < ((slot >> _BITS) & mask)
 
 

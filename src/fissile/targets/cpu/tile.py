@@ -219,7 +219,8 @@ class Sums:
         sums = [total.value for total in self._sums[pixel]]
         even, odd = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
         for _ in range(self.fold.bit_length() - 1):
-            pairs = zip(sums[::2], [*sums[1::2], 0], strict=False)
+            seconds: list[Val | float] = [*sums[1::2], 0]
+            pairs = zip(sums[::2], seconds, strict=False)
             sums = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
         return sums
 
