@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fissile
 from fissile.errors import Error, ModelError, UnsupportedError
 from fissile.formats.load import resolve_shapes
 from fissile.formats.source import NeedsData
@@ -155,6 +156,15 @@ def test_resource_variables_carry_over(initial):
     f.op("ASSIGN_VARIABLE", [total, new], [])
     data = f.finish(new)
     agrees(data, *(random_feeds(data, seed) for seed in range(3)))
+
+
+def test_state_after_a_shape_that_depends_on_data_is_refused():
+    f = FileBuilder()
+    shaped = f.op("RESHAPE", [f.input((4,)), f.input((1,), "int32")], f.tensor((4,), "f"))
+    state = f.tensor((4,), "f", isVariable=True)
+    data = f.finish(f.op("ADD", [shaped, state], f.tensor((4,), "f"), "Add"))
+    with pytest.raises(UnsupportedError, match="with state may not choose shapes"):
+        fissile.compile(data, threads=1).run({"t0": np.ones(4, "f"), "t1": np.int32([4])})
 
 
 def counted_loop(limit):

@@ -20,6 +20,7 @@ from fissile.ops.quantize import tagged
 
 # What a rule's own arithmetic raises on inputs or options of the wrong rank or length.
 _MALFORMED = (ArithmeticError, LookupError, ValueError, MemoryError)
+_STATE_AND_DATA = "a model with state may not choose shapes from its data"
 
 
 @dataclass
@@ -92,13 +93,15 @@ class Tracer(Builder):
                     "the model's inputs\n  such a model can be run, but has no graph of fixed sizes"
                 )
             if self.states:
-                raise UnsupportedError("a model with state may not choose shapes from its data")
+                raise UnsupportedError(_STATE_AND_DATA)
             array = self._resolve(value, lambda _: False)
             self.resolved[value] = self.constant(array, value.dtype)
         return self.resolved[value]
 
     def state(self, variable: Variable, type: TensorType) -> Value:
         """Makes `variable` an input that the runtime feeds back."""
+        if self.resolved:
+            raise UnsupportedError(_STATE_AND_DATA)
         self.states[variable.name] = variable
         return self.add_input(variable.name, type)
 
