@@ -87,3 +87,9 @@ def test_memory_mapped_files(model, tmp_path):
 def test_outputs_that_are_unsafe_to_write(model, out, message):
     with pytest.raises(fissile.InputError, match=message):
         model.run({"x": X}, out)
+
+
+def test_shapes_must_be_named():
+    b = fissile.Builder()
+    with pytest.raises(fissile.InputError, match="shapes must map"):
+        fissile.compile(b.build(b.relu(b.input("x", (2, 3)))), shapes=np.array([2, 3]))

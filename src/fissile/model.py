@@ -44,7 +44,8 @@ class Model:
         """By name, in the file's order. A string in a shape is a size that follows each call."""
         self.outputs: Mapping[str, TensorInfo] = dict(source.outputs)
         self._pinned: dict[str, Shape] = {}
-        if shapes or all(_is_sized(info) for info in source.inputs.values()):
+        is_given = shapes is not None and (not isinstance(shapes, Mapping) or len(shapes) > 0)
+        if is_given or all(_is_sized(info) for info in source.inputs.values()):
             self._prepare(resolve_shapes(source, shapes), pinned=list(shapes or ()))
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -95,3 +95,12 @@ def test_elementwise_work_overwrites_its_input():
         x = b.tanh(b.sub(x, b.reduce("mean", x, (2, 3))))
     model = assert_right(b.build(b.reduce("max", x, 2)), memory="min", threads=1)
     assert model.report.arena_bytes < 1.1 * x.type.nbytes
+
+
+def test_matrix_products_stream_a_single_row_at_a_time():
+    rng, b = np.random.default_rng(0), fissile.Builder()
+    wide = b.tanh(b.matmul(b.input("x", (100, 32)), rng.normal(size=(32, 1024))))
+    model = assert_right(
+        b.build(b.matmul(wide, rng.normal(size=(1024, 8)))), memory="min", threads=1
+    )
+    assert model.report.arena_bytes == 4 * 1024

@@ -107,7 +107,7 @@ class Pad(Op):
                 return at % extent
             case Border.REFLECT:
                 period = max(2 * extent - 2, 1)
-                return np.minimum(at % period, -at % period)
+                return np.asarray(np.minimum(at % period, -at % period))
 
     def access(self, x: TensorType) -> Access:
         return (tuple(self._rule(axis) for axis in range(x.rank)),)

@@ -14,7 +14,7 @@ from fissile.ops.matmul import MatMul
 from fissile.ops.softmax import Softmax
 from fissile.ops.views import Reshape, Transpose
 from fissile.passes.editor import Editor, edit
-from fissile.passes.fuse import LARGEST_EXPRESSION, MOST_OPERANDS
+from fissile.passes.fuse import LARGEST_EXPRESSION, MOST_FUSED_INPUTS
 
 MOST_STEPS = 16
 """Maps and reshapes on either side of the softmax."""
@@ -111,7 +111,7 @@ def _emit(editor: Editor, match: _Found) -> Value | None:
     scaled = score if q_scale * k_scale == 1 else score * (q_scale * k_scale)
     before = spelt(match.product.output, scaled, match.before)
     after = spelt(match.softmax.output, score, match.after)
-    if len(masks) > MOST_OPERANDS or before.size + after.size > LARGEST_EXPRESSION:
+    if len(masks) > MOST_FUSED_INPUTS or before.size + after.size > LARGEST_EXPRESSION:
         return None
     inputs = (q, k, editor[match.last.inputs[1]], *masks)
     op, merged = Attention(Map(before), Map(after)), [*q_parts, *k_parts, *match.parts]

@@ -21,7 +21,7 @@ from fissile.passes.hoist import hoist_maps
 
 LARGEST_EXPRESSION = 512
 """In `Expr.size`, which counts a shared part each time that it is used."""
-MOST_OPERANDS = 8
+MOST_FUSED_INPUTS = 8
 MOST_MAPS = 32
 """In one group. It keeps expressions shallow enough to compare and print."""
 
@@ -136,7 +136,7 @@ def _absorb(group: Group, node: Node, size: int, argument_uses: Mapping[int, int
     for at, x in enumerate(node.inputs):
         uses[x] = uses.get(x, 0) + times * argument_uses.get(at, 0)
     size = group.size + max(times, 1) * (size - 1)
-    too_large = size > LARGEST_EXPRESSION or len(uses) > MOST_OPERANDS
+    too_large = size > LARGEST_EXPRESSION or len(uses) > MOST_FUSED_INPUTS
     if (group.maps and too_large) or len(group.maps) == MOST_MAPS:
         return False
     group.maps.append(node)

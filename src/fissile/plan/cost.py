@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,5 +49,10 @@ class Resources:
         return min(offers, key=lambda offer: self.with_weights(offer.cycles, offer.weight_bytes))
 
 
-def leanest(offers: tuple[Offer, ...]) -> Offer:
-    return min(offers, key=lambda offer: (offer.scratch, offer.cycles))
+def leanest(offers: tuple[Offer, ...], rows_axis: int | None) -> Offer:
+    """The one with the least scratch, run a single row at a time even if it is best with more."""
+    offer = min(offers, key=lambda offer: (offer.scratch, offer.cycles))
+    if rows_axis is None or offer.granule[rows_axis] <= 1:
+        return offer
+    granule = tuple(1 if axis == rows_axis else size for axis, size in enumerate(offer.granule))
+    return replace(offer, granule=granule, cycles=2 * offer.cycles)

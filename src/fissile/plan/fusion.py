@@ -67,6 +67,14 @@ class _Options:
         self.share = -(-self.tasks // self.workers) / self.tasks
         """Of the work, for the busiest worker."""
 
+    def parts(self, extents: Array, ratios: Array, halos: Array) -> tuple[Array, Array]:
+        """A unit's mean and largest size in a task, by streamed role. Each cut adds one halo."""
+        halos = np.maximum(halos, 0)[:, None]
+        mean = (extents + (self.counts - 1) * halos) / self.counts
+        cut_sides = np.minimum(self.counts - 1, 2)
+        most = np.ceil(self.steps * ratios[:, None] + halos * cut_sides / 2)
+        return np.minimum(mean, extents), np.where(cut_sides, np.minimum(most, extents), extents)
+
 
 @dataclass(frozen=True)
 class _Reach:
@@ -144,23 +152,17 @@ class _Group:
     def _add(self, position: int, unit: Unit) -> None:
         options, buffer = self._options, unit.buffer
         if unit.offers:
-            self._offers[position] = (self._resources.quickest(unit.offers), leanest(unit.offers))
+            self._offers[position] = (
+                self._resources.quickest(unit.offers),
+                leanest(unit.offers, unit.axes.rows),
+            )
         granules = [
             self._per_option(position, partial(unit.granule, role=role), 1)
             for role in (ROWS, COLUMNS)
         ]
         ratios, before, after = self._halos(position, unit)
         extents = np.array([[unit.extent(role)] for role in STREAMED])
-        halos = np.maximum(np.add(before, after), 0)[:, None]
-        mean = np.minimum((extents + (options.counts - 1) * halos) / options.counts, extents)
-        most = np.minimum(
-            np.ceil(
-                options.steps * np.array(ratios)[:, None]
-                + halos * np.minimum(options.counts - 1, 2) / 2
-            ),
-            extents,
-        )
-        most = np.where(options.counts == 1, extents, most)
+        mean, most = options.parts(extents, np.array(ratios), np.add(before, after))
         band, newest, oldest = self._rows(position, unit, granules[0], mean[COLUMNS])
         own = newest - band if unit.placement or position == self._last else oldest
         self._reaches[position] = _Reach(ratios, before, after, band, newest, own)
@@ -186,16 +188,12 @@ class _Group:
             return [1.0] * 3, [0.0] * 3, [0.0] * 3
         ratios, before, after = [0.0] * 3, [-np.inf] * 3, [-np.inf] * 3
         for edge, role in product(unit.readers, STREAMED):
-            reader, bounds, extent = (
-                self._reaches[edge.reader],
-                edge.bounds[role],
-                unit.extent(role),
-            )
+            reader, bounds = self._reaches[edge.reader], edge.bounds[role]
             slope = bounds.scale / bounds.divisor
             low, high = -_first(bounds, -reader.before[role]), _stop(bounds, reader.after[role])
             if not bounds.scale:  # all of it, whatever part the reader computes
-                slope, low = 1.0, extent - (self._options.counts[role].max() == 1) * extent
-                high = low
+                slope = 1.0
+                low = high = unit.extent(role) if self._options.counts[role].max() > 1 else 0
             ratios[role] = max(ratios[role], reader.ratios[role] * slope)
             before[role], after[role] = max(before[role], low), max(after[role], high)
         return ratios, before, after
@@ -209,7 +207,7 @@ class _Group:
         if position == self._last:
             band = np.ceil(band / granule) * granule
             return band, band, 0 * band
-        demand, newest, oldest = 0, -np.inf, np.inf
+        demand, newest, oldest = (np.full(len(band), start) for start in (0, -np.inf, np.inf))
         for edge in unit.readers:
             reader, bounds = self._reaches[edge.reader], edge.bounds[ROWS]
             is_ahead = len(unit.readers) > 1 and self._is_shortcut(self._flow.units[edge.reader])

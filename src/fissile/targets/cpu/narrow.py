@@ -25,7 +25,7 @@ def narrowed(weights: Array, lanes: int) -> Array:
     """Whole vectors of float32, rounded to nearest. A finite weight stays finite."""
     import ml_dtypes
 
-    largest = np.float32(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+    largest = np.uint32(0x7F7F0000).view(np.float32)  # that bfloat16 holds
     vectors = weights.reshape(-1, lanes)
     inside = np.where(np.isinf(vectors), vectors, vectors.clip(-largest, largest))
     bits: Array = inside.astype(ml_dtypes.bfloat16).view(NARROW)
