@@ -3,7 +3,7 @@ import pytest
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, call
-from fissile.passes.fuse import LARGEST_EXPRESSION, MOST_OPERANDS, fuse
+from fissile.passes.fuse import LARGEST_EXPRESSION, MOST_FUSED_INPUTS, fuse
 from tests.support.graphs import random_graph, random_integer_graph
 from tests.support.tangles import checked, noise, op_names, products, tangled_graph
 
@@ -119,4 +119,4 @@ def test_expressions_and_operands_are_capped():
         nodes = fused(body).nodes
         assert 1 < len(nodes) < 12
         assert all(n.op.body.size <= LARGEST_EXPRESSION for n in nodes)
-        assert all(len(n.inputs) <= MOST_OPERANDS for n in nodes)
+        assert all(len(n.inputs) <= MOST_FUSED_INPUTS for n in nodes)
