@@ -89,6 +89,15 @@ def test_outputs_that_are_unsafe_to_write(model, out, message):
         model.run({"x": X}, out)
 
 
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("cat.png", "text came"), (None, "a Python object came"), (X.astype(np.uint8), "scale it")],
+)
+def test_what_came_is_named_plainly(model, given, message):
+    with pytest.raises(fissile.InputError, match=message):
+        model.run({"x": given})
+
+
 def test_shapes_must_be_named():
     b = fissile.Builder()
     with pytest.raises(fissile.InputError, match="shapes must map"):

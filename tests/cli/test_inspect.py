@@ -13,6 +13,16 @@ def test_json_is_the_report(cli, network):
     assert found["cuts"][0]["sizes"] == [12, 4]
 
 
+def test_a_tflite_name_is_cut_at_its_first_layer(cli):
+    b = fissile.Builder()
+    with b.named("block/Relu;block/BiasAdd;block/Conv2D"):
+        y = b.relu(b.input("x", (4,)))
+    fissile.write(b.build({"y": y}), "model.onnx")
+    text = cli("inspect", "model.onnx").out
+    assert "block/Relu;.." in text
+    assert "BiasAdd" not in text
+
+
 def test_the_text_has_every_step_with_its_reason(cli, network):
     report = fissile.compile(network, split="h:3,1", hints={"join*": "reference"}).report
     text = cli("inspect", network, "--split", "h:3,1", "--hint", "join*=reference").out

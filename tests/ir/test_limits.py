@@ -82,6 +82,12 @@ def test_nodes_and_ops_are_counted(monkeypatch):
             fissile.compile(model)
 
 
+def test_the_longest_row_compiles():
+    b = fissile.Builder()
+    y = b.conv(b.input("x", (1, 3, 1, limits.LONGEST_AXIS)), np.ones((8, 3, 1, 3)))
+    assert fissile.compile(b.build(y), threads=1).report.macs == 72 * (limits.LONGEST_AXIS - 2)
+
+
 def test_an_output_that_the_machine_cannot_hold_is_refused():
     model, feeds = one_node("Expand", ONE, [1, 1, 2**22, 2**22])
     with pytest.raises(UnsupportedError, match=r"output 'y0'.* 64 TiB"):

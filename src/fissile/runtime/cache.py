@@ -65,14 +65,16 @@ class Cache:
             return
         self._trimmed = True
         entries = []
-        for path in (*folder.glob("*.entry"), *folder.glob("*.partial")):  # a killed writer's too
-            with suppress(FileNotFoundError):  # another process has renamed or dropped it
-                entries.append((path.stat(), path))
+        with os.scandir(folder) as listing:
+            for entry in listing:
+                if entry.name.endswith((".entry", ".partial")):  # a killed writer leaves the second
+                    with suppress(FileNotFoundError):  # another process has just removed it
+                        entries.append((entry.stat(), entry.path))
         total = 0
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
             total += status.st_size
             if total > LIMIT_BYTES:
-                path.unlink(missing_ok=True)
+                Path(path).unlink(missing_ok=True)
 
 
 def _digest(key: str, contents: bytes) -> bytes:

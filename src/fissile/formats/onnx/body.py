@@ -260,6 +260,9 @@ def _check_call(step: Step, rule: Rule) -> None:
     for name, is_required in rule.attributes.items():
         if is_required and name not in step.attributes:
             raise ModelError(f"{step} lacks the attribute {name!r}")
+    for name, value in step.attributes.items():
+        if not isinstance(value, rule.single_values.get(name, object)):
+            raise ModelError(f"{step}: the attribute {name!r} has the wrong type")
 
 
 def _in_order(steps: list[Step]) -> list[Step]:

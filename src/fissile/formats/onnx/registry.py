@@ -43,6 +43,13 @@ class Rule:
         return {p.name: p.default is p.empty for p in self._parameters if p.kind is p.KEYWORD_ONLY}
 
     @cached_property
+    def single_values(self) -> Mapping[str, tuple[type, ...]]:
+        """The attributes that are one number or string, with the types that each may have."""
+        kinds = {"int": (int,), "float": (int, float), "str": (str,)}
+        named = {p.name: str(p.annotation).removesuffix(" | None") for p in self._parameters}
+        return {name: kinds[named[name]] for name in self.attributes if named[name] in kinds}
+
+    @cached_property
     def required_inputs(self) -> list[int]:
         """The positions of the inputs that may not be left out."""
         return [

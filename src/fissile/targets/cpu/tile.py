@@ -70,10 +70,10 @@ class Tile:
                 + 0.1
             )
 
-        runs = [self.pixels] if pixels is None else run_lengths(pixels, self.pixels)
+        runs = {self.pixels: 1} if pixels is None else run_lengths(pixels, self.pixels)
         full, rest = divmod(-(-channels // self.unit), self.vectors)
         total = sum(
-            runs.count(n) * (full * cycles(n, self.vectors) + cycles(n, rest)) for n in set(runs)
+            count * (full * cycles(n, self.vectors) + cycles(n, rest)) for n, count in runs.items()
         )
         return total / self.fold / (self.pixels if pixels is None else 1)
 
@@ -122,20 +122,19 @@ def choose_tile(
     return min(tiles, key=lambda tile: tile.sum_cycles(machine, channels, pixels, depth))
 
 
-def run_lengths(total: int, longest: int) -> list[int]:
-    """As few runs as cover `total`, with lengths that differ by one at most."""
+def run_lengths(total: int, longest: int) -> dict[int, int]:
+    """As few runs as cover `total`: how many of each length. Lengths differ by one at most."""
     count = -(-total // longest)
     short, extra = divmod(total, count) if count else (0, 0)
-    return [short + 1] * extra + [short] * (count - extra)
+    return {length: n for length, n in ((short + 1, extra), (short, count - extra)) if n}
 
 
 def runs(code: Code, span: Span, longest: int) -> Iterator[tuple[Int, int]]:
     """Loops over a span in runs. Yields the start and the length, once for each length."""
     start, stop = span
     if isinstance(start, int) and isinstance(stop, int):
-        lengths = run_lengths(stop - start, longest)
-        for length in dict.fromkeys(lengths):
-            end = start + length * lengths.count(length)
+        for length, times in run_lengths(stop - start, longest).items():
+            end = start + length * times
             yield from ((x, length) for x in code.loop(start, end, length))
             start = end
         return
