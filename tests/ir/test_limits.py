@@ -88,6 +88,13 @@ def test_the_longest_row_compiles():
     assert fissile.compile(b.build(y), threads=1).report.macs == 72 * (limits.LONGEST_AXIS - 2)
 
 
+def test_a_stride_that_tflite_cannot_hold_is_refused(tmp_path):
+    b = fissile.Builder()
+    y = b.conv(b.input("x", (1, 3, 4, 4)), np.ones((2, 3, 3, 3)), stride=(2**40, 1))
+    with pytest.raises(UnsupportedError, match="stride_h"):
+        fissile.write(b.build(y), tmp_path / "model.tflite")
+
+
 def test_an_output_that_the_machine_cannot_hold_is_refused():
     model, feeds = one_node("Expand", ONE, [1, 1, 2**22, 2**22])
     with pytest.raises(UnsupportedError, match=r"output 'y0'.* 64 TiB"):

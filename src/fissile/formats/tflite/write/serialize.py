@@ -136,6 +136,9 @@ class _File:
         )
 
     def _operator(self, operator: Operator) -> int:
+        for name, value in operator.options.items():
+            if isinstance(value, int) and abs(value) >= 2**31:
+                raise UnsupportedError(f"TFLite cannot hold {operator.kind} with {name} {value}")
         inputs = [-1 if x is None else self._index(x) for x in operator.inputs]
         outputs = [self._index(operator.output)]
         table = f"{_OPTIONS[operator.kind]}Options" if operator.kind in _OPTIONS else None
