@@ -1,6 +1,6 @@
 """ONNX's node tests through the compiled backend: each is right, or is refused and listed.
 
-All run on `reference`, and a seeded sample on `cpu`. FISSILE_TEST_ALL_NODES=1 runs all there too.
+All run on `reference`, and a seeded sample on `cpu`. FISSILE_EXHAUSTIVE=1 runs all there too.
 """
 
 import os
@@ -35,7 +35,7 @@ def test_every_node_test_on_reference(cases):
 
 
 def test_node_tests_on_cpu(cases):
-    if os.environ.get("FISSILE_TEST_ALL_NODES"):
+    if os.environ.get("FISSILE_EXHAUSTIVE"):
         assert judge(cases, runner("cpu")) >= AT_LEAST
     else:
         assert judge(random.Random(0).sample(cases, SAMPLE), runner("cpu")) > 0.9 * SAMPLE

@@ -7,11 +7,17 @@ import pytest
 
 import fissile
 from tests.support.answers import assert_same_outputs
-from tests.support.files import VISION, case_names, load_case, model_path
+from tests.support.files import (
+    IS_EXHAUSTIVE,
+    SYMBOLIC_BATCH,
+    VISION,
+    case_names,
+    load_case,
+    model_path,
+)
 from tests.support.running import assert_all_compiled, run_poisoned
 
 SIZES = {"denoiser": (75, 131), "unet": (76, 132)}
-SYMBOLIC_BATCH = ("resnet18", "mobilenetv2", "espcn")
 
 
 @cache
@@ -55,8 +61,15 @@ def test_models_match_in_the_least_memory(name):
     assert_all_compiled(assert_matches(name, memory="min", threads=1))
 
 
-@pytest.mark.parametrize("axis", ["n", "h", "w", "cin", "cout"])
-@pytest.mark.parametrize("name", ["resnet18", "espcn"])
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [
+        (name, axis)
+        for name in (VISION if IS_EXHAUSTIVE else ("resnet18", "espcn"))
+        for axis in ("n", "h", "w", "cin", "cout")
+        if axis != "n" or name in SYMBOLIC_BATCH
+    ],
+)
 def test_models_match_when_split(name, axis):
     model = assert_matches(name, 4 if axis == "n" else 1, split=f"{axis}:3,1", threads=2)
     assert {cut.axis for cut in model.report.cuts} == {axis}

@@ -3,7 +3,6 @@
 Each small model is tried in one way. FISSILE_EXHAUSTIVE=1 tries all in every way, for many minutes.
 """
 
-import os
 from functools import cache
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 
 import fissile
 from tests.support.answers import assert_same_outputs
-from tests.support.files import SHARED, case_names, load_case, model_path
+from tests.support.files import IS_EXHAUSTIVE, SHARED, case_names, load_case, model_path
 from tests.support.tflite_files import random_feeds, run_litert, with_bias_axes_corrected
 
 WAYS = {
@@ -25,7 +24,6 @@ WAYS = {
 }
 MODELS = sorted(path.name for path in SHARED.glob("models/*.tflite")) or ["absent.tflite"]
 LARGE = ("deeplabv3", "movenet", "mobilenet_v2", "ultraface", "mcunet", "mlperf_vww")
-IS_EXHAUSTIVE = bool(os.environ.get("FISSILE_EXHAUSTIVE"))
 
 
 def trials(names):
@@ -42,9 +40,10 @@ def compiled(source, way, monkeypatch, feeds):
     try:
         return fissile.compile(source, {name: x.shape for name, x in feeds.items()}, **options)
     except fissile.InputError as error:
-        if "cannot cut any node" in str(error):
-            pytest.skip(f"the model has no {way} axis")
-        raise
+        if way not in ("h", "w") or "cannot cut any node" not in str(error):
+            raise
+    # It has no image, so only its channels can be cut.
+    return compiled(source, "cout", monkeypatch, feeds)
 
 
 def assert_all_on_cpu(model):

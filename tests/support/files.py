@@ -20,6 +20,9 @@ VISION = (
     "yunet_n_320",
     "espcn",
 )
+SYMBOLIC_BATCH = ("resnet18", "mobilenetv2", "espcn")
+IS_EXHAUSTIVE = bool(os.environ.get("FISSILE_EXHAUSTIVE"))
+"""Whether to try every model in every way, which takes far longer than the usual sample."""
 
 
 def model_path(file_name):

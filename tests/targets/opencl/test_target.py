@@ -1,6 +1,6 @@
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -12,11 +12,15 @@ from fissile.ir.interpret import interpret
 from fissile.runtime.cache import Cache
 from tests.support.answers import assert_same_outputs
 from tests.support.devices import opencl_device, targets_of
-from tests.support.files import VISION, model_path
+from tests.support.files import (
+    IS_EXHAUSTIVE,
+    SYMBOLIC_BATCH,
+    VISION,
+    model_path,
+)
 from tests.support.graphs import feeds_for
 
 AXES = ("n", "h", "w", "cin", "cout")
-ALL_MODELS = os.environ.get("FISSILE_TEST_OPENCL_MODELS")
 
 
 @pytest.fixture(autouse=True)
@@ -151,22 +155,18 @@ def test_the_commands_list_the_device_and_trace_it(device, capsys, tmp_path):
     assert {e["args"]["target"] for e in events if e.get("cat") == "step"} == {"cpu", "opencl"}
 
 
-@pytest.mark.skipif(not ALL_MODELS, reason="minutes of compiling: set FISSILE_TEST_OPENCL_MODELS=1")
-@pytest.mark.parametrize("axis", [None, *AXES])
-@pytest.mark.parametrize("name", [*VISION, "denoiser", "unet"])
+def whole_model_trials():
+    """All of them take minutes of compiling."""
+    if not IS_EXHAUSTIVE:
+        return [("espcn", None), ("denoiser", "h")]
+    trials = product([*VISION, "denoiser", "unet"], [None, *AXES])
+    return [(name, axis) for name, axis in trials if axis != "n" or name in SYMBOLIC_BATCH]
+
+
+@pytest.mark.parametrize(("name", "axis"), whole_model_trials())
 def test_whole_models(name, axis):
-    check_model(name, axis)
-
-
-def test_a_real_model():
-    check_model("espcn", None)
-
-
-def check_model(name, axis):
     path, shapes = model_path(f"{name}.onnx"), None
     if axis == "n":
-        if name not in ("resnet18", "mobilenetv2", "espcn"):
-            pytest.skip("its batch is fixed at 1")
         (x,) = fissile.read(path).inputs
         shapes = {x.name: (2, *x.shape[1:])}
     elif name in ("denoiser", "unet"):
