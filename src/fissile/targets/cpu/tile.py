@@ -22,6 +22,10 @@ from fissile.targets.cpu.narrow import NARROW, load_weights
 
 LINE = 64
 """Bytes in a cache line."""
+FROM_L2, UNFOLD = 2.55, 3
+"""Cycles: for a vector of weights that is not in L1, and to add up two vectors of folded sums."""
+OVERLAP = 0.08
+"""The share of the cheaper of loads and multiply-adds that the dearer does not hide."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,12 @@ class Tile:
         """
 
         def cycles(length: int, vectors: int) -> float:
-            # Two multiply-adds and one wide load a cycle, four cycles of latency, and a vector of
-            # weights from L2 in three.
+            # Two multiply-adds and one wide load a cycle, and four cycles of latency.
             products, loads = length * vectors / 2, (length - 1) / sharing + 1 + vectors
             return (
                 vectors
-                and max(products, loads, 4, 0 if in_l1 else 3 * vectors)
-                + 0.08 * min(products, loads)
+                and max(products, loads, 4, 0 if in_l1 else FROM_L2 * vectors)
+                + OVERLAP * min(products, loads)
                 + 0.1
             )
 
@@ -84,13 +87,16 @@ class Tile:
         panel = 4 * depth.steps * self.channels
         held = (self.pixels + depth.taps) * self.vectors < machine.registers
         steps = depth.steps * self.step_cycles(
-            pixels, channels, depth.taps if held else 1, panel < machine.l1 // 2
+            pixels,
+            channels,
+            depth.taps if held else 1,
+            4 * depth.steps * channels < machine.l1 // 2,
         )
         # A panel shares L2 with the next, which is on its way, and with the input.
         if 0 < machine.l2 * 0.4 < panel:
             steps *= 1.3
         stores = -(-channels // self.channels) * -(-self.channels // self.lanes)
-        return steps + (pixels or 1) * stores * 2 * (self.fold - 1)
+        return steps + (pixels or 1) * stores * UNFOLD * (self.fold - 1)
 
 
 class Depth(NamedTuple):

@@ -20,7 +20,6 @@ from fissile.targets.cpu.dsl import (
     Pointer,
     Val,
     ceil_div,
-    maximum,
     minimum,
     multiply_add,
     select,
@@ -251,7 +250,7 @@ class Winograd(Kernel):
             ahead = None
             if self.fetch_ahead:
                 ahead = Lookahead(
-                    panel + width * self.depth, width * fold, maximum(count // self.tile.pixels, 1)
+                    panel + width * self.depth, width * fold, ceil_div(count, self.tile.pixels)
                 )
             for square, length in runs(code, Span(0, count), self.tile.pixels):
                 sums = Sums.of(code, self.tile, length, channels)
