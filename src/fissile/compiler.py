@@ -13,11 +13,11 @@ from fissile.passes.attention import recognize_attention
 from fissile.passes.decompose import decompose
 from fissile.passes.fuse import fuse
 from fissile.passes.hints import apply_hints
-from fissile.passes.layout import assign_layouts
-from fissile.passes.narrow_sums import sum_narrow_integers
-from fissile.passes.quantized import fold_quantization
+from fissile.passes.integer.fold import fold_quantization
+from fissile.passes.integer.narrow_sums import sum_narrow_integers
+from fissile.passes.integer.signedness import prefer_signedness
+from fissile.passes.layout.assign import assign_layouts
 from fissile.passes.row_partials import fold_rows_first
-from fissile.passes.signedness import prefer_signedness
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
 from fissile.plan.cost import Resources
@@ -28,7 +28,7 @@ from fissile.plan.precedents import Precedents
 from fissile.plan.program import Program
 from fissile.plan.search import Survey
 from fissile.plan.storage import assign_storage, is_alias
-from fissile.targets.cpu.dot import preferred_bytes
+from fissile.targets.cpu.integer.dot import preferred_bytes
 from fissile.targets.cpu.layouts import demands
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.target import CPU

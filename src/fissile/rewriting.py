@@ -14,10 +14,10 @@ from fissile.formats.atomic import write_atomically
 from fissile.ir.graph import Graph, Node
 from fissile.options import Options
 from fissile.passes.budget import fit_budget
-from fissile.passes.demand import Demand, Want
-from fissile.passes.io_layout import io_layout_of, io_transpose, parse_io_layout, transpose_io
-from fissile.passes.layout import assign_layouts
-from fissile.passes.quantized import fold_quantization
+from fissile.passes.integer.fold import fold_quantization
+from fissile.passes.layout.assign import assign_layouts
+from fissile.passes.layout.boundary import io_layout_of, io_transpose, parse_io_layout, transpose_io
+from fissile.passes.layout.demand import Demand, Want
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Split
 from fissile.plan.order import execution_order

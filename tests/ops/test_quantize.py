@@ -9,12 +9,12 @@ import pytest
 
 from fissile.ir.access import Interval, index, needed
 from fissile.ir.types import INT8, INT16, INT32, UINT8, Quantization, TensorType
-from fissile.ops import quantize as q
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Fn, argument, rescale, round_away
-from fissile.ops.integer_arithmetic import Arithmetic, arithmetic, match_arithmetic
-from fissile.ops.integer_resize import IntegerBilinear, Stepped
-from fissile.ops.lookup import every_value, lookup, match_table, tabulate
+from fissile.ops.integer import quantize as q
+from fissile.ops.integer.arithmetic import Arithmetic, arithmetic, match_arithmetic
+from fissile.ops.integer.lookup import every_value, lookup, match_table, tabulate
+from fissile.ops.integer.resize import IntegerBilinear, Stepped
 from fissile.ops.resize import Coordinates, Interpolation
 
 GRID = q.Grid(INT8, 0.25, -3, -3, 100)

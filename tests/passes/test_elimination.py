@@ -2,8 +2,8 @@ from itertools import product
 
 import numpy as np
 
-from fissile.passes import elimination
-from fissile.passes.elimination import Factor, minimise
+from fissile.passes.layout import elimination
+from fissile.passes.layout.elimination import Factor, minimise
 
 
 def problem(seed):

@@ -18,10 +18,10 @@ from fissile.ops.softmax import Softmax
 from fissile.ops.views import Reshape, Slice, Transpose
 from fissile.ops.visitor import visit
 from fissile.ops.window import Sliding
-from fissile.passes.demand import ANY, ROW_MAJOR, Demand, Want
 from fissile.passes.fuse import fuse
-from fissile.passes.layout import assign_layouts, layout_copies
-from fissile.passes.links import Wanted, layout_of, natural_link
+from fissile.passes.layout.assign import assign_layouts, layout_copies
+from fissile.passes.layout.demand import ANY, ROW_MAJOR, Demand, Want
+from fissile.passes.layout.links import Wanted, layout_of, natural_link
 from fissile.passes.simplify import simplify
 from fissile.targets.cpu.layouts import demands as cpu
 from tests.support.answers import assert_same_outputs

@@ -6,7 +6,7 @@ import pytest
 from fissile.ir.interpret import interpret
 from fissile.ir.verify import verify
 from fissile.ops.builder import Builder
-from fissile.passes.narrow_sums import sum_narrow_integers
+from fissile.passes.integer.narrow_sums import sum_narrow_integers
 from fissile.passes.row_partials import fold_rows_first
 from tests.support.answers import assert_same_outputs
 

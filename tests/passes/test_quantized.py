@@ -9,7 +9,7 @@ from fissile.ir.interpret import interpret
 from fissile.ir.verify import verify
 from fissile.ops.conv import Convolution
 from fissile.ops.matmul import MatMul
-from fissile.passes.quantized import fold_quantization
+from fissile.passes.integer.fold import fold_quantization
 from tests.support.answers import assert_same_outputs
 from tests.support.files import case_names, load_case, model_path
 

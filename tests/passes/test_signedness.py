@@ -7,10 +7,10 @@ from fissile.ir.interpret import interpret
 from fissile.ir.verify import verify
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
+from fissile.ops.integer.quantize import Grid, scaled
 from fissile.ops.matmul import MatMul
-from fissile.ops.quantize import Grid, scaled
 from fissile.passes.fuse import fuse
-from fissile.passes.signedness import prefer_signedness
+from fissile.passes.integer.signedness import prefer_signedness
 from tests.support.answers import assert_same_outputs
 from tests.support.ops import tensor
 

@@ -9,19 +9,19 @@ from fissile.ir.types import INT8, Quantization, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv
 from fissile.ops.expression import Fn, call
-from fissile.ops.integer_arithmetic import Arithmetic, arithmetic, match_arithmetic
-from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.integer.arithmetic import Arithmetic, arithmetic, match_arithmetic
+from fissile.ops.integer.quantize import Grid
+from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.ops.lines import Accumulate
 from fissile.ops.move import DepthToSpace, SpaceToDepth
 from fissile.ops.normalize import Normalize
-from fissile.ops.quantize import Grid
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.softmax import Softmax
 from fissile.ops.views import Slice
 from fissile.passes.fuse import fuse
-from fissile.passes.layout import assign_layouts
+from fissile.passes.layout.assign import assign_layouts
 from fissile.passes.simplify import simplify
-from fissile.passes.views import collapse_views
+from fissile.passes.simplify.views import collapse_views
 from fissile.targets.cpu.layouts import demands
 from tests.support.graphs import random_graph, random_integer_graph
 from tests.support.tangles import checked, noise, op_names, products, tangled_graph

@@ -17,16 +17,16 @@ from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.convert import Convert, Reinterpret
 from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, argument, call, select
-from fissile.ops.integer_resize import IntegerBilinear, Stepped
-from fissile.ops.integer_softmax import IntegerSoftmax
-from fissile.ops.integer_sum import WideningSum
+from fissile.ops.integer.lookup import lookup
+from fissile.ops.integer.quantize import Grid
+from fissile.ops.integer.resize import IntegerBilinear, Stepped
+from fissile.ops.integer.softmax import IntegerSoftmax
+from fissile.ops.integer.sums import WideningSum
 from fissile.ops.lines import Accumulate, ArgSort, Determinant, Fourier
-from fissile.ops.lookup import lookup
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import Border, Concat, DepthToSpace, Gather, Pad, SpaceToDepth
 from fissile.ops.normalize import Normalize
 from fissile.ops.pool import AveragePool, MaxPool
-from fissile.ops.quantize import Grid
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
 from fissile.ops.scan import Scan

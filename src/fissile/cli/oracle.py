@@ -17,7 +17,7 @@ from fissile.ir.fragment import ancestors, fragment
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.interpret import interpret
 from fissile.ir.types import Array
-from fissile.passes.quantized import fold_quantization
+from fissile.passes.integer.fold import fold_quantization
 
 
 class Oracle:

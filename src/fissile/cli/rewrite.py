@@ -40,7 +40,7 @@ def rewrite(
     from fissile.cli.samples import random_feeds
     from fissile.formats.atomic import replacing
     from fissile.formats.load import load
-    from fissile.passes.io_layout import io_transpose
+    from fissile.passes.layout.boundary import io_transpose
 
     path, is_tflite = locate(model), rewriting.format_of(output) == "tflite"
     source = load(path)
@@ -84,8 +84,8 @@ def _rounding_slack(
     """How far each output of a model that rounds as ONNX does may move in TFLite."""
     from fissile import api
     from fissile.cli.difference import differences
-    from fissile.passes.quantized import fold_quantization
-    from fissile.passes.roundings import misrounded, step_of
+    from fissile.passes.integer.fold import fold_quantization
+    from fissile.passes.integer.roundings import misrounded, step_of
 
     other = misrounded(fold_quantization(graph))
     if other is None:

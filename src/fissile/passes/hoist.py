@@ -10,8 +10,8 @@ from fissile.ir.types import Shape
 from fissile.ops.elementwise import Map
 from fissile.ops.views import Reshape, Transpose, matching_axes
 from fissile.passes.editor import Editor, edit
-from fissile.passes.relabel import inverted
-from fissile.passes.views import collapse_views
+from fissile.passes.simplify.relabel import inverted
+from fissile.passes.simplify.views import collapse_views
 
 LONGEST_CHAIN = 4
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fissile.ir.graph import Cut, Graph
-from fissile.passes.layout import LayoutCopy, layout_copies
+from fissile.passes.layout.assign import LayoutCopy, layout_copies
 from fissile.plan.program import Program
 
 

@@ -16,11 +16,11 @@ import numpy as np
 from fissile.ir.types import INT8, INT32, UINT8
 from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader
-from fissile.targets.cpu.dot import Dot, Instruction
 from fissile.targets.cpu.dsl import Code, Pointer, Val
+from fissile.targets.cpu.integer.dot import Dot, Instruction
+from fissile.targets.cpu.integer.requantize import Finish, choose_scaling
+from fissile.targets.cpu.integer.rescale import Saturation, lookup
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.quantized import Saturation, lookup
-from fissile.targets.cpu.requantize import Finish, choose_scaling
 
 _ROUNDS = 256
 _BYTES = 3 * 64

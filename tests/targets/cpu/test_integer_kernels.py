@@ -10,10 +10,10 @@ import fissile
 from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, argument, call
-from fissile.ops.integer_resize import IntegerBilinear, Stepped
-from fissile.ops.lookup import lookup
+from fissile.ops.integer.lookup import lookup
+from fissile.ops.integer.quantize import Grid, fixed_point, scaled
+from fissile.ops.integer.resize import IntegerBilinear, Stepped
 from fissile.ops.matmul import MatMul
-from fissile.ops.quantize import Grid, fixed_point, scaled
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.resize import Coordinates, Interpolation
 from fissile.targets.cpu.assemble import assembly

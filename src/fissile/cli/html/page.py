@@ -16,7 +16,7 @@ from fissile.cli.html.steps import Row, Stretch, list_groups, list_rows
 from fissile.cli.measure.profile import Profile
 from fissile.ir.graph import Cut
 from fissile.ir.printer import printable
-from fissile.passes.layout import LayoutCopy
+from fissile.passes.layout.assign import LayoutCopy
 from fissile.routes import Plan
 
 _SCRIPTS = ("draw.js", "arena.js", "budgets.js", "cuts.js", "graph.js", "details.js", "page.js")

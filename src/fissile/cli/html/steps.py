@@ -10,7 +10,7 @@ from fissile.cli.plan_text import layout_name
 from fissile.ir.graph import Node, Value
 from fissile.ir.printer import describe
 from fissile.ir.types import TensorType
-from fissile.passes.layout import LayoutCopy
+from fissile.passes.layout.assign import LayoutCopy
 from fissile.plan.program import Program, Stage
 from fissile.targets.offer import COLUMNS, ROWS
 

@@ -16,7 +16,7 @@ from fissile.ir.limits import check_nesting, check_nodes
 from fissile.ir.op import Op, require
 from fissile.ir.types import FLOAT32, DType, Order, Shape, TensorType
 from fissile.ops.builder import Builder
-from fissile.ops.quantize import tagged
+from fissile.ops.integer.quantize import tagged
 
 # What a rule's own arithmetic raises on inputs or options of the wrong rank or length.
 _MALFORMED = (ArithmeticError, LookupError, ValueError, MemoryError)

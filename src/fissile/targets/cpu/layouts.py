@@ -7,12 +7,12 @@ from fissile.ir.types import channels_last
 from fissile.ops.attention import Attention
 from fissile.ops.conv import Conv, Convolution
 from fissile.ops.elementwise import Fused, core_of
-from fissile.ops.integer_resize import IntegerBilinear
+from fissile.ops.integer.resize import IntegerBilinear
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import DepthToSpace, SpaceToDepth
 from fissile.ops.pool import Pool
 from fissile.ops.resize import Resize
-from fissile.passes.demand import ANY, Demand, Want
+from fissile.passes.layout.demand import ANY, Demand, Want
 
 ALONG_CHANNELS = (Convolution, Pool, Resize, IntegerBilinear, DepthToSpace, SpaceToDepth)
 FEW_CHANNELS = 4

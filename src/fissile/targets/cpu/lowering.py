@@ -12,10 +12,11 @@ import numpy as np
 
 from fissile.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType
 from fissile.ops.expression import Expr, Fn
-from fissile.targets.cpu import maths, quantized
+from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import Code, Val, Variable, maximum, minimum, select
+from fissile.targets.cpu.integer import rescale
+from fissile.targets.cpu.integer.tabulate import shortened
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.tabulate import shortened
 
 Rules: TypeAlias = dict[Fn, Callable[..., Val]]
 
@@ -142,7 +143,7 @@ _INTEGERS: Rules = {
     Fn.CEIL: _same,
     Fn.SHIFT_LEFT: _shift_left,
     Fn.SHIFT_RIGHT: _shift_right,
-    Fn.RESCALE: quantized.rescale,
+    Fn.RESCALE: rescale.rescale,
 }
 _DOUBLES: Rules = _NUMBERS | {
     Fn.ABS: maths.absolute,
@@ -221,7 +222,7 @@ def expression_cycles(body: Expr) -> float:
 def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) -> Val:
     """`argument` gives the value of each argument that `body` uses, once."""
     known: dict[Expr, Val] = {}
-    body = shortened(body, lanes == 1 or (lanes >= 8 and quantized.permutes(code.machine)))
+    body = shortened(body, lanes == 1 or (lanes >= 8 and rescale.permutes(code.machine)))
     for node in body.walk():
         if node.fn is Fn.ARGUMENT:
             known[node] = argument(node.value)
@@ -233,7 +234,7 @@ def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) ->
                 known[x].to(FLOAT32) if x.dtype == FLOAT16 else known[x] for x in node.operands
             ]
             known[node] = _apply(node, operands).to(node.dtype)
-    packed = quantized.packed_store(body, known)
+    packed = rescale.packed_store(body, known)
     return known[body] if packed is None else packed
 
 
@@ -255,9 +256,9 @@ def _apply(node: Expr, operands: list[Val]) -> Val:
     if node.fn is Fn.CAST:
         return cast(operands[0], node.dtype)
     if node.fn is Fn.RESCALE:
-        return quantized.lower_rescale(node, *operands)
+        return rescale.lower_rescale(node, *operands)
     if node.fn is Fn.LOOKUP:
-        return quantized.lookup(operands[0], node.value, node.dtype)
+        return rescale.lookup(operands[0], node.value, node.dtype)
     if (exponent := _whole_exponent(node)) is not None:
         return _multiplied(operands[0], exponent)
     if node.fn in (Fn.MIN, Fn.MAX):

@@ -7,9 +7,9 @@ from fissile.ir.types import INT8
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv
 from fissile.ops.expression import Fn, call
-from fissile.ops.integer_arithmetic import Arithmetic, arithmetic
-from fissile.ops.integer_softmax import IntegerSoftmax
-from fissile.ops.quantize import Grid, Rounding, dequantize, quantize, requantize
+from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
+from fissile.ops.integer.quantize import Grid, Rounding, dequantize, quantize, requantize
+from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.passes.simplify import simplify
 from fissile.passes.split import parse_splits, split
 from tests.support.answers import assert_same_outputs

@@ -9,8 +9,8 @@ from fissile.ir.interpret import interpret
 from fissile.ir.types import INT8, UINT8, Quantization, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Fn, call, select
+from fissile.ops.integer.quantize import dequantize, quantize
 from fissile.ops.pool import AveragePool
-from fissile.ops.quantize import dequantize, quantize
 from tests.support.answers import assert_same_outputs
 from tests.support.graphs import feeds_for, random_graph, random_integer_graph
 from tests.support.tangles import noise, tangled_graph

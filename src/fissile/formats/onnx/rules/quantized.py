@@ -19,8 +19,8 @@ from fissile.ir.types import FLOAT32, INT32, UINT8, DType, Quantization, Shape, 
 from fissile.ops.builder import resolve_axis
 from fissile.ops.conv import Conv
 from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.integer.quantize import Grid, Rounding, dequantize, quantize, requantize, tagged
 from fissile.ops.matmul import MatMul
-from fissile.ops.quantize import Grid, Rounding, dequantize, quantize, requantize, tagged
 
 
 def _along(b: Tracer, numbers: Value, x: Value, axis: int, block: int = 0) -> Value:

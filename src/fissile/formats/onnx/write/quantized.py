@@ -13,9 +13,8 @@ from fissile.ir.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, Array, DType,
 from fissile.ops.conv import Conv
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn
-from fissile.ops.integer_arithmetic import Arithmetic, match_arithmetic
-from fissile.ops.integer_softmax import IntegerSoftmax
-from fissile.ops.quantize import (
+from fissile.ops.integer.arithmetic import Arithmetic, match_arithmetic
+from fissile.ops.integer.quantize import (
     Grid,
     Rounding,
     known,
@@ -24,6 +23,7 @@ from fissile.ops.quantize import (
     match_requantize,
     match_store,
 )
+from fissile.ops.integer.softmax import IntegerSoftmax
 
 _BYTES = (INT8, UINT8)
 _VANISHING = 2.0**-32

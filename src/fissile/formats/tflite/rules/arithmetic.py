@@ -16,8 +16,8 @@ from fissile.ir.types import BOOL, FLOAT32, INT16, Quantization, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, select
-from fissile.ops.integer_arithmetic import Arithmetic, arithmetic
-from fissile.ops.quantize import Grid, convert, dequantize, quantize, scaled
+from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
+from fissile.ops.integer.quantize import Grid, convert, dequantize, quantize, scaled
 
 
 def _needs_adjusting(remainder: Expr, divisor: Expr) -> Expr:

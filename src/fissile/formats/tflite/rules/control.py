@@ -9,7 +9,7 @@ from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import BOOL, INT32, TensorType
 from fissile.ops.expression import select
-from fissile.ops.quantize import tagged
+from fissile.ops.integer.quantize import tagged
 
 
 def _holds(b: Tracer, condition: Value) -> bool:

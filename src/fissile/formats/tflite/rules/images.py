@@ -20,9 +20,9 @@ from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, UINT8, Array, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Fn, call, round_away
-from fissile.ops.integer_resize import IntegerBilinear, Listed, Stepped
+from fissile.ops.integer.quantize import tagged
+from fissile.ops.integer.resize import IntegerBilinear, Listed, Stepped
 from fissile.ops.pool import AveragePool, MaxPool
-from fissile.ops.quantize import tagged
 from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
 
 MAX_SIDE = 2**20

@@ -17,10 +17,10 @@ from fissile.ir.op import require
 from fissile.ir.types import INT8, INT16, INT32, Array, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call
-from fissile.ops.fixed_point import Q15
-from fissile.ops.lookup import every_value, lookup
+from fissile.ops.integer.fixed_point import Q15
+from fissile.ops.integer.lookup import every_value, lookup
+from fissile.ops.integer.quantize import Grid, Rounding, halved, requantize, scaled, tagged
 from fissile.ops.matmul import MatMul
-from fissile.ops.quantize import Grid, Rounding, halved, requantize, scaled, tagged
 
 Step: TypeAlias = Callable[[Value, Value, Value], tuple[Value, Value]]
 """From the input's share of the gates, the hidden state and the cell, to the next two states."""

@@ -23,8 +23,8 @@ from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, INT32, INT64, UINT8, TensorType
 from fissile.ops.builder import Builder, resolve_axis
 from fissile.ops.expression import round_away
-from fissile.ops.lookup import every_value, tabulate
-from fissile.ops.quantize import Grid, tagged
+from fissile.ops.integer.lookup import every_value, tabulate
+from fissile.ops.integer.quantize import Grid, tagged
 
 
 @rule("RESHAPE")

@@ -16,7 +16,7 @@ from fissile.ir.graph import Node
 from fissile.ir.types import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, select
-from fissile.ops.lookup import every_value, lookup
+from fissile.ops.integer.lookup import every_value, lookup
 
 _ANY_NUMBER = {
     Fn.ADD: "ADD",

@@ -8,8 +8,8 @@ from fissile.formats.tflite.write.emitter import with_last
 from fissile.formats.tflite.write.products import is_fully_connected
 from fissile.ir.graph import Node
 from fissile.ir.types import Order, channels_last
-from fissile.ops.integer_resize import IntegerBilinear
-from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.integer.resize import IntegerBilinear
+from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import DepthToSpace, SpaceToDepth
 from fissile.ops.resize import Resize

@@ -43,10 +43,9 @@ from fissile.ir.types import (
 from fissile.ops.conv import Convolution
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument
-from fissile.ops.integer_arithmetic import match_arithmetic
-from fissile.ops.lookup import match_table
-from fissile.ops.matmul import MatMul
-from fissile.ops.quantize import (
+from fissile.ops.integer.arithmetic import match_arithmetic
+from fissile.ops.integer.lookup import match_table
+from fissile.ops.integer.quantize import (
     Grid,
     Rounding,
     known,
@@ -57,6 +56,7 @@ from fissile.ops.quantize import (
     match_requantize,
     match_store,
 )
+from fissile.ops.matmul import MatMul
 
 _NARROW = (INT8, UINT8, INT16)
 _VANISHING = 2.0**-40

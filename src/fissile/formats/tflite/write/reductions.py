@@ -21,7 +21,7 @@ from fissile.formats.tflite.write.moves import taken
 from fissile.ir.graph import Node, Value
 from fissile.ir.types import BOOL, FLOAT32, INT16, INT32, INT64, Order
 from fissile.ops.expression import Fn
-from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.ops.lines import Accumulate
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.softmax import Softmax

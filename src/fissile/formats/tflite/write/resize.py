@@ -19,7 +19,7 @@ from fissile.formats.tflite.write.emitter import Emitter, Placed, Tensor, consta
 from fissile.formats.tflite.write.moves import NHWC, sliced, taken
 from fissile.ir.graph import Node
 from fissile.ir.types import FLOAT32, INT8, INT16, UINT8, Array
-from fissile.ops.integer_resize import IntegerBilinear, Stepped
+from fissile.ops.integer.resize import IntegerBilinear, Stepped
 from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
 
 _COORDINATES = (Coordinates.ASYMMETRIC, Coordinates.HALF_PIXEL, Coordinates.ALIGN_CORNERS)

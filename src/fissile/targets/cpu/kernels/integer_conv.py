@@ -11,9 +11,9 @@ import numpy as np
 from fissile.ir.op import Op
 from fissile.ir.types import INT32, INT64, UINT8, Array, DType, Shape
 from fissile.ops.conv import Convolution
-from fissile.targets.cpu.dot import Dot, holds, is_narrow
-from fissile.targets.cpu.products import Products
-from fissile.targets.cpu.requantize import finishing
+from fissile.targets.cpu.integer.dot import Dot, holds, is_narrow
+from fissile.targets.cpu.integer.products import Products
+from fissile.targets.cpu.integer.requantize import finishing
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import (
     choose_tile,

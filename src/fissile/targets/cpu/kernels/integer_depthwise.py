@@ -14,12 +14,12 @@ import numpy as np
 
 from fissile.ir.types import INT16, INT64, UINT8, Array
 from fissile.ops.conv import Convolution
-from fissile.targets.cpu.dot import Dot, Instruction, Ready
 from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, select
 from fissile.targets.cpu.frame import Frame, Kernel, View
+from fissile.targets.cpu.integer.dot import Dot, Instruction, Ready
+from fissile.targets.cpu.integer.requantize import BATCH, Finish, Piece, finishing
+from fissile.targets.cpu.integer.rescale import joined, weave
 from fissile.targets.cpu.kernels.integer_conv import can_pack, is_depthwise
-from fissile.targets.cpu.quantized import joined, weave
-from fissile.targets.cpu.requantize import BATCH, Finish, Piece, finishing
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, runs
 from fissile.targets.cpu.window import Column, Slide, as_image, image_axes, slides

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fissile.ir.types import INT32, INT64, UINT8, DType
-from fissile.ops.integer_sum import WideningSum
+from fissile.ops.integer.sums import WideningSum
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.targets.cpu.dsl import Int, Val, Variable, minimum, select
 from fissile.targets.cpu.fold import Fibres, Spot

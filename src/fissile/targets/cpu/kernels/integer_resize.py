@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fissile.ir.types import FLOAT32, INT32, INT64, DType
-from fissile.ops.integer_resize import IntegerBilinear
+from fissile.ops.integer.resize import IntegerBilinear
 from fissile.targets.cpu.dsl import Int, Val, Variable, maximum, minimum
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.integer.rescale import Saturation, part_of
 from fissile.targets.cpu.kernels.resize import tap_table
-from fissile.targets.cpu.quantized import Saturation, part_of
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, vectors_of
 from fissile.targets.cpu.window import image_axes

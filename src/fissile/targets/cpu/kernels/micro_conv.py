@@ -16,13 +16,13 @@ from fissile.ir.op import Op
 from fissile.ir.types import INT8, INT16, INT32, INT64, UINT8, Array, DType, Shape
 from fissile.ops.conv import Conv
 from fissile.ops.matmul import MatMul
-from fissile.targets.cpu import micro
-from fissile.targets.cpu.dot import holds
 from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, Val, Variable, minimum, select
 from fissile.targets.cpu.epilogue import Cursor
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.integer import micro
+from fissile.targets.cpu.integer.dot import holds
+from fissile.targets.cpu.integer.requantize import Finish, Finishing, finishing
 from fissile.targets.cpu.kernels.integer_matmul import Packed
-from fissile.targets.cpu.requantize import Finish, Finishing, finishing
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, vectors_of
 from fissile.targets.cpu.window import Slide, as_image, image_axes, slides

@@ -13,9 +13,10 @@ import numpy as np
 
 from fissile.ir.types import INT8, INT32, INT64, Array, DType
 from fissile.ops.conv import Conv
-from fissile.targets.cpu import micro
 from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, select
 from fissile.targets.cpu.frame import Frame, Kernel, Span
+from fissile.targets.cpu.integer import micro
+from fissile.targets.cpu.integer.requantize import Finish, finishing
 from fissile.targets.cpu.kernels.micro_conv import (
     aligned_words,
     channel_table,
@@ -25,7 +26,6 @@ from fissile.targets.cpu.kernels.micro_conv import (
     window_taps,
     zero_line,
 )
-from fissile.targets.cpu.requantize import Finish, finishing
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, vectors_of
 from fissile.targets.cpu.window import Slide, as_image, image_axes, slides

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, call, select
-from fissile.ops.quantize import match_dequantize
+from fissile.ops.integer.quantize import match_dequantize
 from fissile.passes.editor import Editor, edit
 
 DOUBT = 0.25

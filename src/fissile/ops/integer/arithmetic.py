@@ -14,9 +14,9 @@ from fissile.ir.types import FLOAT32, INT16, INT32, Array
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, select
-from fissile.ops.fixed_point import Q31
-from fissile.ops.lookup import every_value, lookup
-from fissile.ops.quantize import Grid, fixed_point, halved, match_store, scaled
+from fissile.ops.integer.fixed_point import Q31
+from fissile.ops.integer.lookup import every_value, lookup
+from fissile.ops.integer.quantize import Grid, fixed_point, halved, match_store, scaled
 
 
 class Arithmetic(Enum):

@@ -14,9 +14,9 @@ import numpy as np
 
 from fissile.ir.types import INT32, INT64, Array
 from fissile.ops.expression import Expr, Fn, argument, call
-from fissile.ops.lookup import every_value, lookup
-from fissile.ops.quantize import unflipped
-from fissile.targets.cpu.quantized import Saturation
+from fissile.ops.integer.lookup import every_value, lookup
+from fissile.ops.integer.quantize import unflipped
+from fissile.targets.cpu.integer.rescale import Saturation
 
 _SCALINGS = (Fn.RESCALE, Fn.ROUND, Fn.ROUND_AWAY)
 _LOW_BITS = 15

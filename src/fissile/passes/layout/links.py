@@ -15,7 +15,7 @@ from fissile.ir.access import Follows
 from fissile.ir.graph import Node
 from fissile.ir.types import Order, Shape
 from fissile.ops.views import Reshape, Transpose, matching_axes
-from fissile.passes.demand import Want
+from fissile.passes.layout.demand import Want
 
 Layout: TypeAlias = tuple[int, ...]
 

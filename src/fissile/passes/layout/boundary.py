@@ -8,7 +8,7 @@ from fissile.ops.elementwise import core_of
 from fissile.ops.views import Transpose
 from fissile.ops.window import Sliding
 from fissile.passes.editor import Editor
-from fissile.passes.relabel import Perm, inverted
+from fissile.passes.simplify.relabel import Perm, inverted
 from fissile.passes.split.axes import trace_axis
 
 TO_LAYOUT: dict[str, Perm] = {"nhwc": (0, 2, 3, 1), "nchw": (0, 3, 1, 2)}

@@ -14,7 +14,6 @@ from operator import add, or_
 from typing import NamedTuple
 
 from fissile.ir.types import INT8, INT32
-from fissile.targets.cpu.dot import Dot, DotSums, Group
 from fissile.targets.cpu.dsl import (
     Bool,
     Int,
@@ -28,9 +27,10 @@ from fissile.targets.cpu.dsl import (
 )
 from fissile.targets.cpu.dsl.values import mangled
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.integer.dot import Dot, DotSums, Group
+from fissile.targets.cpu.integer.requantize import Finish, Piece
+from fissile.targets.cpu.integer.rescale import joined, part_of
 from fissile.targets.cpu.nest import equal, known
-from fissile.targets.cpu.quantized import joined, part_of
-from fissile.targets.cpu.requantize import Finish, Piece
 from fissile.targets.cpu.tile import (
     Lookahead,
     Tile,

@@ -22,10 +22,7 @@ from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import Int, Val, select
 from fissile.targets.cpu.epilogue import Cursor
 from fissile.targets.cpu.frame import Frame
-from fissile.targets.cpu.lowering import expression_cycles
-from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.nest import known
-from fissile.targets.cpu.quantized import (
+from fissile.targets.cpu.integer.rescale import (
     Saturation,
     joined,
     part_of,
@@ -33,7 +30,10 @@ from fissile.targets.cpu.quantized import (
     rescale_down,
     weave,
 )
-from fissile.targets.cpu.tabulate import replaced
+from fissile.targets.cpu.integer.tabulate import replaced
+from fissile.targets.cpu.lowering import expression_cycles
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.nest import known
 from fissile.targets.cpu.target import Context
 
 BATCH = 4

@@ -18,11 +18,8 @@ from fissile.ir.types import FLOAT32, INT32, Array, Quantization
 from fissile.ops.conv import Convolution
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument
-from fissile.ops.integer_arithmetic import Arithmetic, arithmetic
-from fissile.ops.matmul import MatMul
-from fissile.ops.move import Concat, DepthToSpace, Gather, Pad, SpaceToDepth
-from fissile.ops.pool import MaxPool
-from fissile.ops.quantize import (
+from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
+from fissile.ops.integer.quantize import (
     Grid,
     Rounding,
     computed_constant,
@@ -34,6 +31,9 @@ from fissile.ops.quantize import (
     requantize,
     tagged,
 )
+from fissile.ops.matmul import MatMul
+from fissile.ops.move import Concat, DepthToSpace, Gather, Pad, SpaceToDepth
+from fissile.ops.pool import MaxPool
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.resize import Resize
 from fissile.ops.visitor import Rewriter, visit

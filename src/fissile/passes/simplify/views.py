@@ -17,7 +17,7 @@ from fissile.ir.types import Shape, TensorType, channels_last, dense_strides
 from fissile.ops.move import DepthToSpace, SpaceToDepth
 from fissile.ops.views import Reshape, Slice, Transpose
 from fissile.passes.editor import Editor, edit
-from fissile.passes.relabel import inverted
+from fissile.passes.simplify.relabel import inverted
 
 LONGEST_CHAIN = 6
 """Chains collapse as they grow, so a longer look back finds nothing more in practice."""

@@ -20,10 +20,10 @@ import numpy as np
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.types import Array, Order
 from fissile.ops.views import Reshape
-from fissile.passes.demand import ANY, Demand, Want
-from fissile.passes.elimination import Factor, minimise
-from fissile.passes.flatten import weighted_readers
-from fissile.passes.links import (
+from fissile.passes.layout.demand import ANY, Demand, Want
+from fissile.passes.layout.elimination import Factor, minimise
+from fissile.passes.layout.flatten import weighted_readers
+from fissile.passes.layout.links import (
     Layout,
     Link,
     Recut,

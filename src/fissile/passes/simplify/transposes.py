@@ -17,7 +17,7 @@ from fissile.ops.move import Gather
 from fissile.ops.resize import Resize
 from fissile.ops.views import Transpose
 from fissile.passes.editor import Editor, edit
-from fissile.passes.relabel import Perm, inverted, relabel
+from fissile.passes.simplify.relabel import Perm, inverted, relabel
 
 TO_CHANNELS_LAST = channels_last(4)
 LONGEST_LOOK_BACK = 16

@@ -10,7 +10,7 @@ from fissile.ops.elementwise import Map, core_of
 from fissile.ops.matmul import MatMul
 from fissile.ops.views import Transpose
 from fissile.passes.editor import Editor
-from fissile.passes.links import Recut, arranged, axis_after, only_renames
+from fissile.passes.layout.links import Recut, arranged, axis_after, only_renames
 
 MOST_BETWEEN = 16
 """The nodes that may lie between a flatten and its products, such as those that quantise."""

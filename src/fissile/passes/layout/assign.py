@@ -10,11 +10,11 @@ from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.types import Order, channels_last, same_layout
 from fissile.ops.elementwise import Map, core_of
 from fissile.ops.views import Transpose
-from fissile.passes.demand import ANY, Demand, Demands, Want
 from fissile.passes.editor import Editor
-from fissile.passes.flatten import Shuffle, in_memory_order, shuffled, weighted_readers
-from fissile.passes.links import Layout, Link, Recut, Wanted, arranged, layout_of, own_link
-from fissile.passes.orders import Alias, Tensor, choose_layouts
+from fissile.passes.layout.demand import ANY, Demand, Demands, Want
+from fissile.passes.layout.flatten import Shuffle, in_memory_order, shuffled, weighted_readers
+from fissile.passes.layout.links import Layout, Link, Recut, Wanted, arranged, layout_of, own_link
+from fissile.passes.layout.orders import Alias, Tensor, choose_layouts
 
 LONGEST_SEARCH = 64
 """How many nodes are asked for the cause of a copy."""

@@ -13,7 +13,7 @@ from fissile.ir.types import INT64, Array, DType
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, round_away
-from fissile.ops.quantize import Grid
+from fissile.ops.integer.quantize import Grid
 
 
 class Table(bytes):

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from fissile.ir.op import Op
 from fissile.ops.convert import Convert
 from fissile.ops.elementwise import Map
-from fissile.ops.integer_softmax import IntegerSoftmax
+from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.ops.lines import Accumulate, ArgSort
 from fissile.ops.move import Concat, Pad
 from fissile.ops.normalize import Normalize

@@ -6,7 +6,7 @@ from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.types import INT16, INT32
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import argument
-from fissile.ops.integer_sum import WideningSum
+from fissile.ops.integer.sums import WideningSum
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.passes.editor import Editor, edit
 

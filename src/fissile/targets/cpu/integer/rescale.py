@@ -10,9 +10,9 @@ import numpy as np
 
 from fissile.ir.types import INT8, INT16, INT32, INT64, UINT8, DType
 from fissile.ops.expression import Expr, Fn
-from fissile.ops.quantize import unflipped
-from fissile.targets.cpu import micro
+from fissile.ops.integer.quantize import unflipped
 from fissile.targets.cpu.dsl import Code, Pointer, Val, maximum, minimum, select
+from fissile.targets.cpu.integer import micro
 from fissile.targets.cpu.machine import Machine
 
 _PACKS = {16: "sse2.{}.128", 32: "avx2.{}", 64: "avx512.{}.512"}

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from fissile.ir.graph import Graph
-from fissile.passes.affine import fold_affine
-from fissile.passes.algebra import simplify_algebra
-from fissile.passes.concats import simplify_concats
-from fissile.passes.identities import remove_identities
-from fissile.passes.padding import fold_padding
-from fissile.passes.recognize import recognize_composites
-from fissile.passes.transposes import sink_transposes
-from fissile.passes.views import collapse_views
+from fissile.passes.simplify.affine import fold_affine
+from fissile.passes.simplify.algebra import simplify_algebra
+from fissile.passes.simplify.concats import simplify_concats
+from fissile.passes.simplify.identities import remove_identities
+from fissile.passes.simplify.padding import fold_padding
+from fissile.passes.simplify.recognize import recognize_composites
+from fissile.passes.simplify.transposes import sink_transposes
+from fissile.passes.simplify.views import collapse_views
 
 
 def simplify(graph: Graph) -> Graph:

@@ -1,0 +1,1 @@
+"""Quantised ops, each with its format's own rounding."""

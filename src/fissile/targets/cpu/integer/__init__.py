@@ -1,0 +1,1 @@
+"""What the integer kernels share: dot products, requantisation and tables."""
