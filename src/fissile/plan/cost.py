@@ -15,8 +15,8 @@ ROW = 1.5
 """What starting a row costs, in pixels' worth of work."""
 FORK = 2500
 """Handing a group to other threads, and waiting for the last of them."""
-NEAR, FAR, COLD = 0.015, 0.11, 0.2
-"""For each byte: from L2; from beyond it; of weights, which no run leaves in the cache."""
+NEAR, FAR, MEMORY, COLD = 0.015, 0.11, 0.3, 0.2
+"""For each byte: from L2; from L3; from memory; of weights, which no run leaves in the cache."""
 RECOMPUTED = 2
 """The weight of work done twice. It burns energy for nothing, so near-ties go against it."""
 TOLERATED, EXCESSIVE = 0.015, 12
@@ -35,8 +35,7 @@ class Resources:
         """For data that is used again after `footprint` bytes have gone by."""
         if not self.cache:
             return NEAR
-        missed = np.minimum(np.maximum(footprint / self.cache - 0.65, 0) / 0.7, 1)
-        return NEAR + (FAR - NEAR) * missed
+        return np.interp(footprint / self.cache, (0.65, 1.35, 6, 16), (NEAR, FAR, FAR, MEMORY))
 
     def with_weights(self, cycles: Any, weight_bytes: Any) -> Any:
         """Kernels fetch weights ahead, so the slower of the two hides most of the other."""

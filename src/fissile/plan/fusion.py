@@ -147,7 +147,7 @@ class _Group:
         """Whether a longer group could save little time: small tensors stay in the cache anyway."""
         cache, threads = self._resources.cache, self._resources.threads
         is_small = largest_bytes < cache // 8 and kernels >= (4 if threads == 1 else 9)
-        return is_small or bool(self._weights.min() > 2 * cache)
+        return is_small or bool(self._weights.min() > max(2 * cache, largest_bytes / 4))
 
     def _add(self, position: int, unit: Unit) -> None:
         options, buffer = self._options, unit.buffer
@@ -260,7 +260,10 @@ class _Group:
             + self._resources.with_weights(work * options.share, weights)
             + calls * options.share * cost.CALL
         )
-        self._reread = self._reread + weights * np.maximum(passes * options.share - 1, 0)
+        # Between calls the whole group goes through the cache; within one, only this kernel.
+        own = self._resources.byte_cost(weights + pick(lambda offer: offer.scratch))
+        self._cycles = self._cycles + (passes - calls) * options.share * weights * own
+        self._reread = self._reread + weights * np.maximum(calls * options.share - 1, 0)
         self._weights = self._weights + weights
         self._scratch = np.maximum(self._scratch, pick(lambda offer: offer.scratch))
         self._needed_work = self._needed_work + needed
@@ -283,7 +286,7 @@ class _Group:
                     self._rings
                     + np.ceil(self._parts[buffer] * buffer.type.nbytes / ALIGNMENT) * ALIGNMENT
                 )
-                self._reread = self._reread + 2 * self._touched.pop(buffer, 0) * self._options.share
+                self._reread = self._reread + self._touched.pop(buffer, 0) * self._options.share
                 self._shared.discard(buffer)
 
     def _candidates(self, first: int) -> Candidates:

@@ -22,7 +22,8 @@ from fissile.cli.difference import differences
 from fissile.cli.measure.engines import ENGINES, OWN, PEERS, Arrays, Keywords
 from fissile.errors import DeviceError, InputError, UnsupportedError
 
-ROUNDS = 5
+FEWEST_ROUNDS, ROUND_SECONDS = 5, 0.08
+"""Short rounds, so that a busy spell of the machine slows every engine alike."""
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,12 @@ def hold_contest(
                     raise
                 failures[name] = str(error) or "out of memory"
         order = list(entrants.values())
-        for turn in range(ROUNDS if seconds else 1):
+        rounds = max(FEWEST_ROUNDS, round(seconds / ROUND_SECONDS)) if seconds else 1
+        for turn in range(rounds):
+            if turn >= FEWEST_ROUNDS and all(sum(one.times) > seconds for one in order):
+                break
             for entrant in order[turn % len(order) :] + order[: turn % len(order)]:
-                entrant.times += entrant.ask("time_calls", seconds / ROUNDS)
+                entrant.times += entrant.ask("time_calls", seconds / rounds)
         own = entrants[OWN]
         return Contest({name: one.result(own) for name, one in entrants.items()}, failures)
 
