@@ -286,6 +286,7 @@ class _Group:
                     self._rings
                     + np.ceil(self._parts[buffer] * buffer.type.nbytes / ALIGNMENT) * ALIGNMENT
                 )
+                # A ring counts once: what is read was written just before, and is still near.
                 self._reread = self._reread + self._touched.pop(buffer, 0) * self._options.share
                 self._shared.discard(buffer)
 
