@@ -17,8 +17,8 @@ from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ops.builder import resolve_axis
 from fissile.ops.expression import Fn, call, select
+from fissile.ops.local_response import local_response
 from fissile.ops.normalize import Normalize
-from fissile.ops.pool import AveragePool
 from fissile.ops.softmax import Softmax
 
 
@@ -157,11 +157,8 @@ def lp_normalization(b: Tracer, x: Value, *, axis: int = -1, p: int = 2) -> Valu
 def local_response_normalization(
     b: Tracer, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    squares = b.reshape(b.mul(x, x), (x.shape[0], 1, x.shape[1], prod(x.shape[2:])))
-    taps = min(size, 2 * x.shape[1])  # A wider window only sees more padding.
-    pads, gain = (((taps - 1) // 2, taps // 2), (0, 0)), alpha * taps / size
-    means = b.reshape(b.apply(AveragePool((1, 1), (1, 1), pads, (taps, 1), pads), squares), x.shape)
-    return b.map(lambda v, mean: v / call(Fn.POW, mean * gain + bias, beta), x, means)
+    require(size > 0 and x.rank > 1, "it needs channels, and a positive size")
+    return local_response(b, x, 1, ((size - 1) // 2, size // 2), bias, alpha / size, beta)
 
 
 def affine(b: Tracer, x: Value, scale: Value, bias: Value | None) -> Value:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from fissile.errors import UnsupportedError
 from fissile.formats.tflite.registry import (
     activate,
@@ -21,6 +19,7 @@ from fissile.ops.expression import Fn, call
 from fissile.ops.integer.norm import l2_normalize
 from fissile.ops.integer.quantize import Grid, quantized_sum
 from fissile.ops.integer.softmax import IntegerSoftmax
+from fissile.ops.local_response import local_response
 from fissile.ops.softmax import Softmax
 
 _KINDS = {
@@ -107,9 +106,4 @@ def local_response_normalization(
 ) -> Value:
     _needs_floats(x)
     require(x.rank and radius >= 0, "its radius may not be negative")
-    radius = min(radius, x.shape[-1])
-    squares = b.reshape(b.mul(x, x), (-1, 1, 1, x.shape[-1]))
-    sums = b.conv(squares, np.ones((1, 1, 1, 2 * radius + 1)), padding=(0, radius))
-    return b.map(
-        lambda v, s: v * call(Fn.POW, bias + alpha * s, -beta), x, b.reshape(sums, x.shape)
-    )
+    return local_response(b, x, x.rank - 1, (radius, radius), bias, alpha, beta)
