@@ -20,7 +20,9 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize("command", main.COMMANDS, ids=lambda command: command.__name__)
 def test_every_command_has_help(cli, command):
-    assert "Usage" in cli(command.__name__, "-h").out
+    text = cli(command.__name__, "-h").out
+    assert "Usage" in text
+    assert not any(python_type in text for python_type in ("<bool>", "<str>", "<list"))
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperGroup
 
 from fissile.cli.bench import bench
 from fissile.cli.build import build
@@ -50,16 +51,23 @@ def _fissile(
     """Compiles ONNX and TFLite models for this processor, and cuts them to fit."""
 
 
-def _application() -> typer.Typer:
+def _application() -> TyperGroup:
+    settings: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(
         callback=_fissile,
         add_completion=False,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings=settings,
     )
     for command in COMMANDS:
         app.command()(command)
-    return app
+    group = typer.main.get_group(app)
+    for each in (group, *group.commands.values()):
+        for parameter in each.get_params(typer.Context(each, **settings)):
+            # Help would show Python's types, and typer has no setting that hides an argument's.
+            if isinstance(parameter, TyperArgument) or getattr(parameter, "is_flag", False):
+                vars(parameter)["display_type_rich"] = lambda ctx: ""
+    return group
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

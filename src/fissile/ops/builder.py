@@ -74,6 +74,9 @@ class Builder(Draft):
         self, body: Callable[..., Expr], *inputs: Tensor, quantization: Quantization | None = None
     ) -> Value:
         """`body`, which is given one expression for each input, broadcast as in NumPy."""
+        if not callable(body):
+            raise ModelError(f"map takes a function first, not {type(body).__name__}")
+        require(inputs, "map needs a tensor after its function")
         like = next((x.dtype for x in inputs if isinstance(x, Value)), None)
         values = [x if isinstance(x, Value) else self.constant(x, like) for x in inputs]
         rank = max([x.rank for x in values])
@@ -87,7 +90,12 @@ class Builder(Draft):
                 tensors.append(x)
             arguments.append(argument(tensors.index(x), x.dtype))
         operands = [self.with_rank(x, rank) for x in tensors or values[:1]]
-        return self.apply(Map(body(*arguments), quantization), *operands)
+        try:
+            result = body(*arguments)
+        except TypeError as error:
+            raise ModelError(f"map cannot call its function on expressions\n  {error}") from error
+        require(isinstance(result, Expr), "map's function must return an expression of its inputs")
+        return self.apply(Map(result, quantization), *operands)
 
     def add(self, x: Tensor, y: Tensor) -> Value:
         return self.map(lambda a, b: a + b, x, y)

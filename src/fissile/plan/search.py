@@ -226,5 +226,5 @@ def _explain(flow: Flow, least: Plan, budget: int) -> str:
     return (
         f"the model does not fit in {format_size(budget)}\n"
         f"  the smallest plan needs {needed}; its peak is at {node.name!r} ({node.output.type})\n"
-        f"  try --memory {needed.replace(' ', '')}, or a smaller input with --shape"
+        f"  try --memory {needed.replace(' ', '')}"
     )

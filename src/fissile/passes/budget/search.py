@@ -44,7 +44,7 @@ def fit_budget(graph: Graph, budget: int | Literal["min"], measure: Measure) -> 
     raise BudgetError(
         f"the model does not fit in {format_size(budget)}\n"
         f"  the smallest plan needs {format_size(peak)}; its peak is at {where!r}\n"
-        f"  try --memory {format_size(peak).replace(' ', '')}, or a smaller input with --shape",
+        f"  try --memory {format_size(peak).replace(' ', '')}",
         peak,
     )
 
