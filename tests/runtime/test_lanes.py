@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -85,3 +86,14 @@ def test_the_cpu_alone_loads_no_driver():
         "assert not {'pyopencl', 'onnxruntime', 'fissile.runtime.lanes'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_caller_takes_a_lane_that_gets_no_thread(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+
+    plug_in(monkeypatch, Card)
+    graph, feeds = branches()
+    model = fissile.compile(graph, devices=["reference"], hints={"stem": "card", "right": "card"})
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", refuse)
+    assert_same_outputs(model.run(feeds), interpret(graph, feeds))
