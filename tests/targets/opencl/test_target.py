@@ -1,6 +1,7 @@
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 import pytest
@@ -175,3 +176,12 @@ def test_whole_models(name, axis):
     options = {"split": f"{axis}:3@cpu,1@opencl"} if axis else {"devices": ["opencl"]}
     model = check(graph, feeds_for(graph), **options)
     assert targets_of(model) == ({"cpu", "opencl"} if axis else {"opencl"})
+
+
+def test_two_names_for_one_device_share_one_twin_of_the_arena(device, monkeypatch):
+    monkeypatch.setenv("FISSILE_OPENCL_COPY", "1")
+    (graph, feeds), allocate = network(), device.allocate
+    model = fissile.compile(graph, threads=1, split="cout:1@opencl,1@opencl:0")
+    delays = cycle((0.01, 0.05))
+    monkeypatch.setattr(device, "allocate", lambda n: time.sleep(next(delays)) or allocate(n))
+    assert_same_outputs(model.run(feeds), interpret(graph, feeds))
