@@ -5,8 +5,9 @@ import pytest
 from onnx import helper
 
 import fissile
+from fissile import backend
 from tests.support.answers import assert_same
-from tests.support.onnx_files import info
+from tests.support.onnx_files import info, make_model
 
 X = np.arange(12, dtype="f").reshape(4, 3)
 
@@ -98,3 +99,17 @@ def test_wrong_names_are_refused():
         session.run("best", {"x": X, "flags": [True]})
     with pytest.raises(fissile.InputError, match=r"'flags'.* is missing"):
         session.run(None, {"x": X})
+
+
+def test_outputs_keep_their_positions_when_one_is_listed_twice():
+    nodes = [helper.make_node("Relu", ["x"], ["y"]), helper.make_node("Neg", ["x"], ["z"])]
+    file = make_model(nodes, {"x": X}, ("y", "y", "z"))
+    session = fissile.InferenceSession(file.SerializeToString())
+    for found in (
+        session.run(None, {"x": X}),
+        session.run((x.name for x in session.get_outputs()), {"x": X}),
+        backend.run_model(file, [X]),
+    ):
+        assert_same(np.stack(found), np.stack([X, X, -X]))
+    with pytest.raises(fissile.InputError, match="no output NodeArg"):
+        session.run(session.get_outputs(), {"x": X})

@@ -14,20 +14,22 @@ from fissile.errors import DeviceError, InputError, UnsupportedError
 from fissile.formats.load import load
 from fissile.ir.types import Array
 from fissile.model import Model
+from fissile.session import listed_outputs
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
 class Prepared(base.BackendRep):
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self._outputs = base.namedtupledict("Outputs", list(model.outputs))
+        self.model, self._names = model, listed_outputs(model._source)
+        self._outputs = base.namedtupledict("Outputs", self._names)
 
     def run(self, inputs: Any, **options: Any) -> tuple[Array, ...]:
         """`inputs` are by name, or in order. The outputs can be indexed by position or name."""
         if isinstance(inputs, list | tuple):
             inputs = _by_name(list(self.model.inputs), inputs)
-        results: tuple[Array, ...] = self._outputs(*self.model.run(inputs, **options).values())
+        named = self.model.run(inputs, **options)
+        results: tuple[Array, ...] = self._outputs(*(named[name] for name in self._names))
         return results
 
 

@@ -127,7 +127,7 @@ class InferenceSession:
         _warn_of_others(providers)
         source = load(path_or_bytes)
         self._inputs = {name: _sized(x, settings._sizes) for name, x in source.inputs.items()}
-        self._metadata = _metadata(source)
+        self._metadata, self._output_names = _metadata(source), listed_outputs(source)
         fixed = {
             name: sizes
             for name, x in self._inputs.items()
@@ -138,7 +138,7 @@ class InferenceSession:
 
     def run(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, object],
         run_options: RunOptions | None = None,
     ) -> list[Array]:
@@ -146,18 +146,19 @@ class InferenceSession:
         outputs = self._model.outputs
         if isinstance(output_names, str):
             raise InputError(f"output_names must be a list, such as [{output_names!r}], or None")
-        for name in output_names or ():
-            if name not in outputs:
+        names = [] if output_names is None else list(output_names)
+        for name in names:
+            if not isinstance(name, str) or name not in outputs:
                 known = ", ".join(map(repr, outputs))
                 raise InputError(f"there is no output {name!r}. The model gives {known}")
         results = self._model.run(input_feed)
-        return [results[name] for name in output_names or outputs]
+        return [results[name] for name in names or self._output_names]
 
     def get_inputs(self) -> list[NodeArg]:
-        return _described(self._inputs)
+        return [_described(*named) for named in self._inputs.items()]
 
     def get_outputs(self) -> list[NodeArg]:
-        return _described(self._model.outputs)
+        return [_described(name, self._model.outputs[name]) for name in self._output_names]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """None: initializers are compiled in."""
@@ -220,15 +221,16 @@ def _completes(source: Source, fixed: Mapping[str, object]) -> bool:
     )
 
 
-def _described(tensors: Mapping[str, TensorInfo]) -> list[NodeArg]:
-    return [
-        NodeArg(
-            name,
-            f"tensor({_ELEMENT_NAMES.get(x.dtype.name, x.dtype.name.replace('_', ''))})",
-            [None if n == UNNAMED else n for n in x.shape],
-        )
-        for name, x in tensors.items()
-    ]
+def _described(name: str, x: TensorInfo) -> NodeArg:
+    element = _ELEMENT_NAMES.get(x.dtype.name, x.dtype.name.replace("_", ""))
+    return NodeArg(name, f"tensor({element})", [None if n == UNNAMED else n for n in x.shape])
+
+
+def listed_outputs(source: Source) -> list[str]:
+    """By position. An ONNX file may list one tensor twice."""
+    if isinstance(source, OnnxSource):
+        return [x.name for x in source.model.graph.output]
+    return list(source.outputs)
 
 
 def _metadata(source: Source) -> ModelMetadata:
