@@ -38,6 +38,14 @@ def test_rows_that_no_node_reads_are_still_taken(tmp_path):
     check(build(cropped(), "host", stream_input=True), cropped(), tmp_path)
 
 
+def test_the_image_may_be_joined_to_its_features_or_given_back(tmp_path):
+    b = fissile.Builder()
+    x = b.input("image", (1, 3, 20, 9))
+    joined = b.conv(b.concat([x, b.relu(x)], 1), np.ones((4, 6, 3, 3), "f"))
+    for graph in (b.build(joined), b.build(b.transpose(x, (0, 3, 2, 1)))):
+        check(build(graph, "host", stream_input=True), graph, tmp_path)
+
+
 GIVING_UP = """
 #include "model.h"
 static _Alignas(64) char arena[MODEL_ARENA_BYTES];

@@ -15,9 +15,11 @@ import numpy as np
 from fissile.errors import InputError, UnsupportedError
 from fissile.ir.access import Follows
 from fissile.ir.graph import Graph, Node, Value
-from fissile.ir.op import Op
+from fissile.ir.op import Op, View
 from fissile.ir.types import INT32, UINT8, Array, TensorType
 from fissile.ops.conv import Convolution
+from fissile.ops.elementwise import Map
+from fissile.ops.move import Concat
 from fissile.ops.pool import Pool
 from fissile.ops.views import Transpose
 from fissile.targets.cpu.dsl import Code, Int, Pointer, minimum
@@ -97,8 +99,19 @@ def interleaved(graph: Graph, picture: Picture) -> Graph:
 
 def received(graph: Graph, picture: Picture) -> Graph:
     """An interleaved and optimised graph, with a `Feed` in the place of its picture."""
-    op = Receive(graph.inputs[picture.position].type)
-    return _prefixed(graph, picture.position, TensorType((1,), UINT8), op)
+    image = graph.inputs[picture.position]
+    if _may_be_rehoused(graph, image):
+        graph = _prefixed(graph, picture.position, image.type, Map.copy(image.type))
+    return _prefixed(graph, picture.position, TensorType((1,), UINT8), Receive(image.type))
+
+
+def _may_be_rehoused(graph: Graph, x: Value) -> bool:
+    """Whether it could be stored inside a concat or an output, where its rows are not dense."""
+    return graph.is_output(x) or any(
+        isinstance(node.op, Concat)
+        or (isinstance(node.op, View) and _may_be_rehoused(graph, node.output))
+        for node in graph.consumers(x)
+    )
 
 
 def _prefixed(graph: Graph, position: int, type: TensorType, op: Op) -> Graph:
@@ -149,10 +162,9 @@ class _Rows(Kernel):
         code, image, rows = frame.code, frame.output, frame.region[1]
         feed, (_, _, columns, channels) = frame.input(0).base.to(code.word), image.shape
         dense = (0, columns * channels, channels, 1)
-        if any(
-            n != 1 and s != d for n, s, d in zip(image.shape, image.strides, dense, strict=True)
-        ):
-            raise UnsupportedError("--stream-input cannot deliver rows straight into a concat")
+        axes = zip(image.shape, image.strides, dense, strict=True)
+        if any(n != 1 and stride != wanted for n, stride, wanted in axes):
+            raise UnsupportedError("--stream-input cannot deliver rows that are not stored densely")
         skip_rows(feed, rows.start, image.at(0, rows.start, 0, 0))
         row = code.counter(rows.start)
         with code.repeat_while(lambda: row.value < rows.stop):
