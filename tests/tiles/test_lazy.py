@@ -182,6 +182,7 @@ def test_whole_image_statistics_are_refused_by_name(op, inputs, attributes):
         (lambda: da.ones((1, 3, 0, 8), dtype="f4"), {}, "empty"),
         (lambda: da.ones(8)[da.ones(8) > 0], {}, "unknown sizes"),
         (lambda: da.ones((1, 3, 8, 8), dtype="f4"), {"thread": 2}, "no option 'thread'"),
+        (lambda: da.ones((1, 3, 8, 8), dtype="f4"), {"tune": True}, "tune is for one"),
         (lambda: da.ones((1, 3, 8, 8), dtype="f4"), {"hints": {"absent": "cpu"}}, "absent"),
         (
             lambda: da.ones((1, 3, 8, 8), dtype="f4"),

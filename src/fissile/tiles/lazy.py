@@ -69,6 +69,8 @@ def _checked(given: Mapping[str, Any]) -> Options:
     known = signature(Options.checked).parameters
     if unknown := [name for name in given if name not in known]:
         raise InputError(f"there is no option {unknown[0]!r}; there are {', '.join(known)}")
+    if given.get("tune"):
+        raise InputError("tune is for one input size, and tiles share code among several")
     threads = given.get("threads")
     return Options.checked(**{**given, "threads": 1 if threads is None else threads})
 
