@@ -5,5 +5,5 @@ import sys
 from environment import PROGRAMS, ROOT, call, install
 
 if __name__ == "__main__":
-    install("--no-dev", "--extra", "hub", "--group", "examples")
+    install("--extra", "hub", "--group", "examples")
     sys.exit(call(PROGRAMS / "python", ROOT / "examples" / "classify.py", *sys.argv[1:]))

@@ -1,4 +1,8 @@
-"""The project's own virtual environment, made from uv.lock with nothing but Python."""
+"""The project's own virtual environment, made from requirements.lock with nothing but Python.
+
+python3 scripts/environment.py           # installs everything
+python3 scripts/environment.py --lock    # brings the lock up to date with pyproject.toml
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,28 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / ".venv-locked"
 PROGRAMS = FOLDER / ("Scripts" if os.name == "nt" else "bin")
 UV = "uv==0.13.15"
+LOCK = "requirements.lock"
+EVERYTHING = ("--all-extras", "--group", "dev", "--group", "examples")
 
 
 def install(*selection: str) -> None:
-    """`selection` is the extras and groups, as `uv sync` takes them. What is there stays."""
+    """`selection` is the extras and groups, as `uv pip` takes them. What is there stays."""
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"fissile needs Python 3.11 or newer, and this is {sys.version.split()[0]}")
     if not any(PROGRAMS.glob("uv*")):
         print(f"setting up {FOLDER.name}", file=sys.stderr)
         _require(sys.executable, "-m", "venv", "--clear", FOLDER)
         _require(PROGRAMS / "python", "-m", "pip", "install", "--quiet", UV)
-    _require(PROGRAMS / "uv", "sync", "--frozen", "--inexact", "--quiet", "--active", *selection)
+    project = ("--editable", ".", "--requirements", "pyproject.toml", "--constraints", LOCK)
+    _require(
+        PROGRAMS / "uv", "pip", "install", "--quiet", "--compile-bytecode", *project, *selection
+    )
+
+
+def lock() -> None:
+    """Versions that are in the lock already stay, for every system and Python from 3.11."""
+    form = ("--universal", "--python-version", "3.11", "--no-header", "--no-annotate", "--quiet")
+    _require(PROGRAMS / "uv", "pip", "compile", "pyproject.toml", *EVERYTHING, *form, "-o", LOCK)
 
 
 def call(*command: str | Path, folder: Path | None = None) -> int:
@@ -40,4 +55,6 @@ def _require(*command: str | Path) -> None:
 
 
 if __name__ == "__main__":
-    install("--all-extras", "--all-groups")
+    install(*EVERYTHING)
+    if "--lock" in sys.argv[1:]:
+        lock()
