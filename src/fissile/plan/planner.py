@@ -197,9 +197,13 @@ class _GroupWriter:
             operand = Operand(Space.ARENA, 0, self._plan.offsets[buffer] + operand.offset)
         else:
             operand = replace(operand, space=Space.CALLER, index=self._callers[buffer.root])
-        if rows_axis in variable and layout.ring_axis is None:
-            layout = Layout(layout.dtype, layout.shape, layout.strides, rows_axis)
         changing = self._variable.get(buffer.root, frozenset())
+        # Another size may be grouped in another way, so even rows of a fixed count may then roll.
+        if changing and buffer.axes.rows is not None and root_strides[buffer.axes.rows] > 1:
+            changing |= {buffer.axes.rows}
+        could_roll = bool(variable) and rows_axis is not None and abs(strides[rows_axis]) > 1
+        if (rows_axis in variable or could_roll) and layout.ring_axis is None:
+            layout = Layout(layout.dtype, layout.shape, layout.strides, rows_axis)
         limit = min((root_strides[axis] for axis in changing), default=None)
         return replace(operand, layout=layout, compiled=_general(layout, variable, limit))
 
