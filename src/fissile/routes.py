@@ -109,7 +109,8 @@ class Routes:
     def prepare(self, graph: Graph, shapes: tuple[Shape, ...]) -> Plan:
         """Plans a graph that was traced for these input shapes without a guard."""
         self._first_inputs = shapes
-        last = self._starts[shapes] = _Last(self._plan(graph, self._options), None)
+        with _collector_paused():
+            last = self._starts[shapes] = _Last(self._plan(graph, self._options), None)
         self._recent[last] = []
         return last.plan
 

@@ -51,8 +51,9 @@ class Constant:
     @property
     def array(self) -> Array:
         """The contents, which may be a view with any strides. Never write to them."""
-        if self._compute is not None:
-            self._array, self._compute = self._compute(), None
+        if (compute := self._compute) is not None:  # two threads may both compute it, harmlessly
+            self._array = compute()
+            self._compute = None
         assert self._array is not None
         return self._array
 

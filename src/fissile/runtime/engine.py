@@ -65,7 +65,7 @@ class Engine:
         machine = checked(machine, self.cache)
         self.machine, self.threads = machine, threads
         self.loader = Loader(machine, self.cache)
-        self.weights = WeightStore()
+        self.weights = WeightStore(threads)
         self._idle: list[Workspace] = [self._new_workspace()]
 
     def _new_workspace(self) -> Workspace:

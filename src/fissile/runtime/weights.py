@@ -12,9 +12,13 @@ from fissile.plan.arena import aligned
 from fissile.runtime.room import new_weights
 from fissile.targets.offer import Weights
 
+SHARED_BYTES, MOST_PACKERS = 2**25, 4
+"""More than so many bytes are packed by a few threads: NumPy copies without the GIL."""
+
 
 class WeightStore:
-    def __init__(self) -> None:
+    def __init__(self, threads: int = 1) -> None:
+        self._threads = threads
         self.packed = 0
         """How many bytes have been packed so far."""
         self._held: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
@@ -26,15 +30,28 @@ class WeightStore:
             aligned(w.nbytes) for w, held in zip(wanted, found, strict=True) if held is None
         )
         slab, start, result = new_weights(missing), 0, []
+        new: list[tuple[Weights, Array]] = []
         for weights, held in zip(wanted, found, strict=True):
             if held is None:
                 held = slab[start : start + weights.nbytes]
-                with np.errstate(all="ignore"):
-                    packed = weights.pack()
-                held.view(packed.dtype).reshape(packed.shape)[...] = packed
-                # Only now: the traceback of an interrupt would keep half-packed bytes alive.
-                self._held[weights.key] = held
+                new.append((weights, held))
                 start += aligned(weights.nbytes)
             result.append(held)
+        if self._threads > 1 and missing > SHARED_BYTES:
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(min(self._threads, MOST_PACKERS)) as packers:
+                list(packers.map(_pack, new))
+        else:
+            list(map(_pack, new))
+        # Only now: the traceback of an interrupt would keep half-packed bytes alive.
+        self._held.update((weights.key, held) for weights, held in new)
         self.packed += missing
         return result
+
+
+def _pack(job: tuple[Weights, Array]) -> None:
+    weights, into = job
+    with np.errstate(all="ignore"):
+        packed = weights.pack()
+    into.view(packed.dtype).reshape(packed.shape)[...] = packed
