@@ -140,7 +140,7 @@ def _detect() -> Machine:
         found = replace(found, vector_bytes=64, registers=32)
     elif found.has("avx2"):
         found = replace(found, vector_bytes=32)
-    elif found.triple.startswith(("aarch64", "arm64")):
+    elif found.is_arm64:
         found = replace(found, registers=32)
     caches = _cache_sizes()
     return replace(found, l1=caches.get(1, found.l1), l2=caches.get(2, found.l2))

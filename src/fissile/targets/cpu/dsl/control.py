@@ -31,15 +31,11 @@ def compare_and_swap(at: Pointer, expected: Val, new: Val) -> Val:
     return at.code.value(BOOL, 1, f"extractvalue {{{expected.type}, i1}} {pair}, 1")
 
 
-def _is_arm64(code: Code) -> bool:
-    return code.machine.triple.startswith(("aarch64", "arm64"))
-
-
 def relax(code: Code) -> None:
     """One turn of a spinning wait: some tens of cycles."""
     if code.machine.is_x86:
         code.call_void("llvm.x86.sse2.pause")
-    elif _is_arm64(code):
+    elif code.machine.is_arm64:
         code.call_void("llvm.aarch64.isb", code.constant(15, INT32))
 
 
@@ -53,7 +49,7 @@ def flushing_subnormals(code: Code) -> Iterator[None]:
         code.call_void("llvm.x86.sse.ldmxcsr", changed)
         yield
         code.call_void("llvm.x86.sse.ldmxcsr", saved)
-    elif _is_arm64(code):
+    elif code.machine.is_arm64:
         mode = code.call("llvm.aarch64.get.fpcr", INT64, 1)
         code.call_void("llvm.aarch64.set.fpcr", mode | 1 << 24)
         yield
