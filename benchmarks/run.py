@@ -22,9 +22,9 @@ from statistics import geometric_mean, median
 
 from chart import chart
 
+from fissile.cli.files.samples import random_feeds
 from fissile.cli.measure.contest import Contest, hold_contest, model_format, parse_peers
 from fissile.cli.measure.engines import ENGINES, OWN, PEERS, Arrays
-from fissile.cli.samples import random_feeds
 from fissile.cli.terminal import format_time, note
 from fissile.errors import Error, InputError
 from fissile.formats.load import load

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from fissile.dispatch.feeds import take_inputs, take_outputs
+from fissile.dispatch.routes import Plan, Routes, Symbolic
 from fissile.errors import Error, InputError, ModelError
-from fissile.feeds import take_inputs, take_outputs
 from fissile.formats.load import resolve_shapes
 from fissile.formats.source import NeedsData, Source, TensorInfo
 from fissile.ir.types import Array, Shape, TensorType
 from fissile.options import Options
 from fissile.plan.report import Report
-from fissile.routes import Plan, Routes, Symbolic
 from fissile.runtime.engine import Engine
 from fissile.runtime.room import new_output
 from fissile.runtime.watch import Watch

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fissile
-from fissile.cli.difference import difference
+from fissile.cli.compare.difference import difference
 from fissile.ops.pool import MaxPool
 
 

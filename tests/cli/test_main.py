@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import fissile
-from fissile.cli import main, run
+from fissile.cli import main
+from fissile.cli.commands import run
 from fissile.cli.settings import parse_sizes
 
 

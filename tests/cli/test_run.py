@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 import fissile
-from fissile.cli import outputs, terminal
+from fissile.cli import terminal
+from fissile.cli.files import outputs
 from fissile.model import Model
 from tests.support.answers import assert_same
 from tests.support.files import model_path

@@ -1,1 +1,1 @@
-"""The commands. Their modules import NumPy and the compiler late, so that `--help` is quick."""
+"""The `fissile` program. `main.py` lists the commands."""

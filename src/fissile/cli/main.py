@@ -11,13 +11,13 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperArgument, TyperGroup
 
-from fissile.cli.bench import bench
-from fissile.cli.build import build
-from fissile.cli.check import check
-from fissile.cli.devices import devices
-from fissile.cli.inspect import inspect
-from fissile.cli.rewrite import rewrite
-from fissile.cli.run import run
+from fissile.cli.commands.bench import bench
+from fissile.cli.commands.build import build
+from fissile.cli.commands.check import check
+from fissile.cli.commands.devices import devices
+from fissile.cli.commands.inspect import inspect
+from fissile.cli.commands.rewrite import rewrite
+from fissile.cli.commands.run import run
 from fissile.cli.settings import Command
 from fissile.cli.terminal import note
 from fissile.errors import Error

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from fissile import compiler
+from fissile.dispatch.feeds import take_inputs
 from fissile.errors import InputError, UnsupportedError
-from fissile.feeds import take_inputs
 from fissile.formats.load import load, resolve_shapes
 from fissile.formats.source import NeedsData, Source
 from fissile.ir.access import Interval, Region

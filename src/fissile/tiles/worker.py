@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fissile import compiler
-from fissile.feeds import take_inputs
+from fissile.dispatch.feeds import take_inputs
+from fissile.dispatch.routes import Plan
 from fissile.formats.source import GraphSource
 from fissile.ir.access import Region, index
 from fissile.ir.graph import Graph, Value
@@ -20,7 +21,6 @@ from fissile.ir.op import Op
 from fissile.ir.types import Array, DType
 from fissile.ops.resize import Sampling
 from fissile.options import Options
-from fissile.routes import Plan
 from fissile.runtime.engine import Engine
 from fissile.runtime.executable import Executable
 from fissile.targets.cpu.machine import host
@@ -79,7 +79,7 @@ class TileModel:
     def _compile(self, graph: Graph) -> Plan:
         options, machine = self._options, self.engine.machine
         if options.sharing:
-            from fissile.sharing.search import settle
+            from fissile.tuning.sharing import settle
 
             options = settle(graph, options, self.engine)
         graph = compiler.optimise(graph, options, machine)

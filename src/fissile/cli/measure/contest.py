@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from fissile.cli.difference import differences
+from fissile.cli.compare.difference import differences
 from fissile.cli.measure.engines import ENGINES, OWN, PEERS, Arrays, Keywords
 from fissile.errors import DeviceError, InputError, UnsupportedError
 

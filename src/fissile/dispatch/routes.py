@@ -187,11 +187,11 @@ class Routes:
     def _plan(self, graph: Graph, options: Options, leg: int = _LAST) -> Plan:
         machine, history = self._engine.machine, self._histories[leg]
         if options.sharing:
-            from fissile.sharing.search import settle
+            from fissile.tuning.sharing import settle
 
             options = settle(graph, options, self._engine)
         if options.tune and not self._symbolic and leg == _LAST:  # later sizes share general code
-            from fissile.tuning import tune
+            from fissile.tuning.kernels import tune
 
             options = tune(graph, options, self._engine)
         graph = compiler.optimise(graph, options, machine)

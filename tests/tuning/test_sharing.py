@@ -5,9 +5,9 @@ import pytest
 
 import fissile
 from fissile.ir.interpret import interpret
-from fissile.sharing import search
-from fissile.sharing.stretches import find_stretches
-from fissile.sharing.trial import Timing, Trial
+from fissile.tuning import sharing
+from fissile.tuning.stretches import find_stretches
+from fissile.tuning.trial import Timing, Trial
 from tests.support.answers import assert_same_outputs
 from tests.support.devices import Card, plug_in
 from tests.support.graphs import feeds_for
@@ -57,7 +57,7 @@ def clock(monkeypatch, tmp_path):
             return [sum(t.seconds for t in timings(trial, stretches)) for trial in finalists]
 
         monkeypatch.setattr(Trial, "timings", timings)
-        monkeypatch.setattr(search, "race", race)
+        monkeypatch.setattr(sharing, "race", race)
         return trials
 
     return set_times
@@ -102,8 +102,8 @@ def test_a_hinted_node_stays_where_it_was_put(clock):
 
 def test_with_real_times_the_answers_hold(monkeypatch):
     monkeypatch.setenv("FISSILE_CACHE", "off")
-    monkeypatch.setattr("fissile.sharing.trial.MOST_RUNS", 3)
-    monkeypatch.setattr(search, "LEAST_GAIN", 0)
+    monkeypatch.setattr("fissile.tuning.trial.MOST_RUNS", 3)
+    monkeypatch.setattr(sharing, "LEAST_GAIN", 0)
     plug_in(monkeypatch, Card)
     compiled()
 

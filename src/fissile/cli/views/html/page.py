@@ -10,14 +10,14 @@ from dataclasses import asdict, dataclass
 from importlib.resources import files
 from string import Template
 
-from fissile.cli.html.arena import Arena, as_planned, layer_by_layer
-from fissile.cli.html.budgets import Choice, describe_choice
-from fissile.cli.html.steps import Row, Stretch, list_groups, list_rows
 from fissile.cli.measure.profile import Profile
+from fissile.cli.views.html.arena import Arena, as_planned, layer_by_layer
+from fissile.cli.views.html.budgets import Choice, describe_choice
+from fissile.cli.views.html.steps import Row, Stretch, list_groups, list_rows
+from fissile.dispatch.routes import Plan
 from fissile.ir.graph import Cut
 from fissile.ir.printer import printable
 from fissile.passes.layout.assign import LayoutCopy
-from fissile.routes import Plan
 
 _SCRIPTS = ("draw.js", "arena.js", "budgets.js", "cuts.js", "graph.js", "details.js", "page.js")
 """They share one scope, and the last starts the work."""

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fissile.cli.inputs import split_name
-from fissile.cli.pictures import Style, channel_axis, image_format, write_picture
+from fissile.cli.files.inputs import split_name
+from fissile.cli.files.pictures import Style, channel_axis, image_format, write_picture
 from fissile.errors import InputError
 from fissile.formats.atomic import replacing
 from fissile.formats.source import TensorInfo

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fissile.cli.locate import locate, open_model
+from fissile.cli.commands.zarr_run import run_tiles, wants_tiles
+from fissile.cli.files.locate import locate, open_model
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import progress_bar, say, say_table
-from fissile.cli.zarr_run import run_tiles, wants_tiles
 from fissile.errors import InputError
 
 if TYPE_CHECKING:
-    from fissile.cli.pictures import Normalization
+    from fissile.cli.files.pictures import Normalization
     from fissile.formats.source import TensorInfo
     from fissile.ir.types import Array
 
@@ -74,10 +74,10 @@ def run(
     settings: Settings,
 ) -> None:
     """Run a model on arrays or images."""
-    from fissile.cli.classes import fit_labels, read_labels, say_top
-    from fissile.cli.inputs import read_feeds
-    from fissile.cli.outputs import OutputFiles
-    from fissile.cli.pictures import Style
+    from fissile.cli.files.inputs import read_feeds
+    from fissile.cli.files.outputs import OutputFiles
+    from fissile.cli.files.pictures import Style
+    from fissile.cli.views.classes import fit_labels, read_labels, say_top
     from fissile.runtime.watch import Watch
 
     if wants_tiles(files or (), output or (), scheduler):
@@ -115,7 +115,7 @@ def run(
 
 
 def _normalization(name: str | None, mean: str | None, std: str | None) -> Normalization | None:
-    from fissile.cli.pictures import NORMALIZATIONS, Normalization
+    from fissile.cli.files.pictures import NORMALIZATIONS, Normalization
 
     if mean is None and std is None:
         return None if name is None else NORMALIZATIONS[name]
@@ -138,7 +138,7 @@ def _numbers(option: str, text: str) -> tuple[float, ...]:
 
 def _rankings(outputs: Mapping[str, TensorInfo], asked: bool, has_image: bool) -> dict[str, int]:
     """The outputs to show as classes, and how many each has."""
-    from fissile.cli.classes import count_classes
+    from fissile.cli.views.classes import count_classes
 
     found = {name: count for name, info in outputs.items() if (count := count_classes(info))}
     if asked and not found:

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from fissile.cli.difference import Difference, difference
+from fissile.cli.compare.difference import Difference, difference
 from fissile.cli.settings import Settings
 from fissile.errors import BudgetError
 from fissile.formats.source import GraphSource, Source

@@ -12,8 +12,7 @@ from tokenize import TokenError
 import numpy as np
 from PIL.Image import Image
 
-from fissile.cli.classes import count_classes
-from fissile.cli.pictures import (
+from fissile.cli.files.pictures import (
     NORMALIZATIONS,
     Style,
     channel_axis,
@@ -21,11 +20,12 @@ from fissile.cli.pictures import (
     picture_tensor,
     read_picture,
 )
-from fissile.cli.quantized import is_scaled, real_values, stored_values
-from fissile.cli.samples import random_feeds
+from fissile.cli.files.quantized import is_scaled, real_values, stored_values
+from fissile.cli.files.samples import random_feeds
 from fissile.cli.terminal import note
+from fissile.cli.views.classes import count_classes
+from fissile.dispatch.feeds import take_inputs
 from fissile.errors import InputError
-from fissile.feeds import take_inputs
 from fissile.formats.load import resolve_shapes
 from fissile.formats.source import Source, TensorInfo
 from fissile.ir.types import Array, Shape

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fissile.cli.locate import locate
+from fissile.cli.files.locate import locate
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import format_time, say, say_json, say_table
 from fissile.errors import InputError
@@ -43,7 +43,7 @@ def bench(
     settings: Settings,
 ) -> None:
     """Measure time and memory, on random or given inputs."""
-    from fissile.cli.inputs import given_or_random
+    from fissile.cli.files.inputs import given_or_random
     from fissile.cli.measure import profile as profiling
     from fissile.cli.measure.contest import hold_contest, parse_peers
     from fissile.formats.load import load
@@ -116,7 +116,7 @@ def _say_contest(contest: Contest) -> None:
 
 
 def _say_profile(profile: Profile) -> None:
-    from fissile.cli.plan_text import brackets, node_names
+    from fissile.cli.views.plan_text import brackets, node_names
 
     total, rows = sum(step.seconds for step in profile.steps), []
     for number, group in groupby(profile.steps, lambda step: step.group):

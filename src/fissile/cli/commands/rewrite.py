@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fissile.cli.locate import locate
+from fissile.cli.files.locate import locate
 from fissile.cli.settings import ModelArgument, Settings, takes
 from fissile.cli.terminal import note, say
 from fissile.sizes import format_size
@@ -36,8 +36,8 @@ def rewrite(
 ) -> None:
     """Write the simplified and cut model, for any runtime."""
     from fissile import api, rewriting
-    from fissile.cli.difference import differences, say_differences
-    from fissile.cli.samples import random_feeds
+    from fissile.cli.compare.difference import differences, say_differences
+    from fissile.cli.files.samples import random_feeds
     from fissile.formats.atomic import replacing
     from fissile.formats.load import load
     from fissile.passes.layout.boundary import io_transpose
@@ -83,7 +83,7 @@ def _rounding_slack(
 ) -> dict[str, float]:
     """How far each output of a model that rounds as ONNX does may move in TFLite."""
     from fissile import api
-    from fissile.cli.difference import differences
+    from fissile.cli.compare.difference import differences
     from fissile.passes.integer.fold import fold_quantization
     from fissile.passes.integer.roundings import misrounded, step_of
 

@@ -8,7 +8,7 @@ from onnx import helper
 from onnx.helper import make_node
 
 import fissile
-from fissile import routes
+from fissile.dispatch import routes
 from tests.support.answers import assert_same, assert_same_outputs
 from tests.support.onnx_files import info, make_model, run_peer
 

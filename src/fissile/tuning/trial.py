@@ -17,7 +17,7 @@ from fissile.options import Options
 from fissile.runtime.engine import Engine
 from fissile.runtime.executable import Executable
 from fissile.runtime.watch import Watch
-from fissile.sharing.stretches import Stretch
+from fissile.tuning.stretches import Stretch
 
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 40, 0.4
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fissile
-from fissile import tuning
 from fissile.ir.interpret import interpret
+from fissile.tuning import kernels as tuning
 from tests.support.answers import assert_same_outputs
 from tests.support.graphs import feeds_for
 

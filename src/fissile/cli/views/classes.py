@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fissile.cli.quantized import is_scaled, real_values
+from fissile.cli.files.quantized import is_scaled, real_values
 from fissile.cli.terminal import say, say_table
 from fissile.errors import InputError
 from fissile.formats.source import TensorInfo

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fissile.cli.locate import open_model
+from fissile.cli.files.locate import open_model
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import progress_bar, say, say_json
 from fissile.errors import InputError
@@ -37,8 +37,8 @@ def inspect(
     settings: Settings,
 ) -> None:
     """Show the plan: shapes, layouts, kernels, cuts, memory, and why."""
-    from fissile.cli.inputs import read_feeds
-    from fissile.cli.plan_text import say_plan
+    from fissile.cli.files.inputs import read_feeds
+    from fissile.cli.views.plan_text import say_plan
 
     if json + graph + dot + (html is not None) > 1:
         raise InputError("give only one of --json, --graph, --dot and --html")
@@ -64,10 +64,10 @@ def inspect(
 def _write_page(
     path: Path, name: str, source: Source, files: list[str] | None, timed: bool, settings: Settings
 ) -> None:
-    from fissile.cli.html.budgets import list_choices
-    from fissile.cli.html.page import Heading, render
-    from fissile.cli.inputs import given_or_random
+    from fissile.cli.files.inputs import given_or_random
     from fissile.cli.measure.profile import profile
+    from fissile.cli.views.html.budgets import list_choices
+    from fissile.cli.views.html.page import Heading, render
     from fissile.formats.atomic import replacing
     from fissile.formats.load import resolve_shapes
     from fissile.runtime.system import processor_name

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fissile.cli.locate import open_model
+from fissile.cli.files.locate import open_model
 from fissile.cli.settings import ModelArgument, Settings, takes
 from fissile.cli.terminal import say
 from fissile.sizes import format_size

@@ -18,10 +18,10 @@ from fissile.options import Options, Tuned
 from fissile.plan.program import Stage
 from fissile.runtime.engine import Engine
 from fissile.runtime.watch import Watch
-from fissile.sharing.search import fingerprint
-from fissile.sharing.trial import Trial, race
 from fissile.targets.cpu.target import CPU
 from fissile.targets.registry import Setting, open_target
+from fissile.tuning.sharing import fingerprint
+from fissile.tuning.trial import Trial, race
 
 MARGIN = 0.97
 """A candidate must be this much quicker, or the timer's noise could have chosen it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fissile.cli.html.steps import Stretch
+from fissile.cli.views.html.steps import Stretch
 from fissile.plan.arena import Block, pack
 from fissile.plan.program import Program
 

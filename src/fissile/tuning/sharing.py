@@ -16,9 +16,9 @@ from fissile.options import Options
 from fissile.passes.split import Split
 from fissile.runtime.engine import Engine
 from fissile.runtime.system import usable_cores
-from fissile.sharing.stretches import Stretch, find_stretches, first_axis
-from fissile.sharing.trial import Timing, Trial, race
 from fissile.targets.registry import Setting, open_target
+from fissile.tuning.stretches import Stretch, find_stretches, first_axis
+from fissile.tuning.trial import Timing, Trial, race
 
 LEAST_GAIN = 3e-4
 """Seconds. Handing work to another device and waiting for it would use up anything less."""

@@ -8,10 +8,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fissile.cli.locate import open_model
+from fissile.cli.files.locate import open_model
+from fissile.cli.files.zarr_store import (
+    create_outputs,
+    is_zarr,
+    open_input,
+    replacing_store,
+    write_block,
+)
 from fissile.cli.settings import Settings
 from fissile.cli.terminal import note, progress_bar, say, say_table
-from fissile.cli.zarr_store import create_outputs, is_zarr, open_input, replacing_store, write_block
 from fissile.errors import DeviceError, Error, InputError
 
 _CONNECT_SECONDS = 10

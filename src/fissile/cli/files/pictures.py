@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fissile.cli.quantized import is_scaled, real_values, stored_values
+from fissile.cli.files.quantized import is_scaled, real_values, stored_values
 from fissile.errors import InputError
 from fissile.formats.source import TensorInfo
 from fissile.ir.types import Array, TensorType

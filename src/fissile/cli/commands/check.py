@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fissile.cli.locate import open_model
+from fissile.cli.files.locate import open_model
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import say
 
@@ -22,9 +22,9 @@ def check(
     settings: Settings,
 ) -> None:
     """Compare the compiled model with the reference, and name the first node that differs."""
-    from fissile.cli.difference import differences, say_differences
-    from fissile.cli.inputs import given_or_random
-    from fissile.cli.oracle import Oracle
+    from fissile.cli.compare.difference import differences, say_differences
+    from fissile.cli.compare.oracle import Oracle
+    from fissile.cli.files.inputs import given_or_random
 
     source = open_model(model)
     feeds = given_or_random(files, source, settings.shapes(source), seed)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from fissile.cli.plan_text import layout_name
+from fissile.cli.views.plan_text import layout_name
 from fissile.ir.graph import Node, Value
 from fissile.ir.printer import describe
 from fissile.ir.types import TensorType

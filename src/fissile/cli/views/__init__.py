@@ -1,0 +1,1 @@
+"""Plans and results as people read them: text, and the web page."""

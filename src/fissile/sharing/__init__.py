@@ -1,1 +1,0 @@
-"""`split="auto"`: times the devices, and finds the splits that make a model quickest on them."""
