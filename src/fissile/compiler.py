@@ -20,14 +20,14 @@ from fissile.passes.layout.assign import assign_layouts
 from fissile.passes.row_partials import fold_rows_first
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
-from fissile.plan.cost import Resources
-from fissile.plan.flow import Flow
-from fissile.plan.placement import Placement, Placer
+from fissile.plan.groups.cost import Resources
+from fissile.plan.groups.precedents import Precedents
+from fissile.plan.groups.search import Survey
 from fissile.plan.planner import make_program
-from fissile.plan.precedents import Precedents
 from fissile.plan.program import Program
-from fissile.plan.search import Survey
-from fissile.plan.storage import assign_storage, is_alias
+from fissile.plan.timeline.flow import Flow
+from fissile.plan.timeline.placement import Placement, Placer
+from fissile.plan.timeline.storage import assign_storage, is_alias
 from fissile.targets.cpu.integer.dot import preferred_bytes
 from fissile.targets.cpu.layouts import demands
 from fissile.targets.cpu.machine import Machine

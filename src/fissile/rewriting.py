@@ -20,7 +20,7 @@ from fissile.passes.layout.boundary import io_layout_of, io_transpose, parse_io_
 from fissile.passes.layout.demand import Demand, Want
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Split
-from fissile.plan.order import execution_order
+from fissile.plan.timeline.order import execution_order
 
 if TYPE_CHECKING:
     from fissile.formats.tflite.write import Lowered

@@ -26,7 +26,7 @@ from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.interpret import interpret
 from fissile.ir.types import Array, Shape
 from fissile.options import Options
-from fissile.plan.precedents import Precedents
+from fissile.plan.groups.precedents import Precedents
 from fissile.plan.report import Report, make_report
 from fissile.runtime.engine import Engine
 from fissile.runtime.executable import Executable

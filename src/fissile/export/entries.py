@@ -10,7 +10,7 @@ from typing import Any
 from fissile.export.streaming import Feed, Picture, skip_rows
 from fissile.ir.types import INT32, UINT8
 from fissile.plan.arena import ALIGNMENT
-from fissile.plan.driver import CallField
+from fissile.plan.emit.driver import CallField
 from fissile.targets.cpu.dsl import Code, Pointer, Val
 from fissile.targets.cpu.dsl.control import atomic, flushing_subnormals
 from fissile.targets.cpu.machine import Machine

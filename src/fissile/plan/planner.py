@@ -10,15 +10,15 @@ from fissile.ir.access import Broadcast, Follows
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.types import dense_strides
 from fissile.plan.arena import aligned
-from fissile.plan.axes import variable_axes
-from fissile.plan.cost import Resources
-from fissile.plan.flow import STREAMED, Buffer, Flow, Unit
-from fissile.plan.handoff import hand_off
-from fissile.plan.placement import Placement
-from fissile.plan.precedents import Precedents
+from fissile.plan.emit.handoff import hand_off
+from fissile.plan.groups.cost import Resources
+from fissile.plan.groups.precedents import Precedents
+from fissile.plan.groups.search import Plan, find_plan
 from fissile.plan.program import Group, Operand, Program, Rolling, Space, Stage, Tenant
-from fissile.plan.search import Plan, find_plan
-from fissile.plan.storage import assign_storage
+from fissile.plan.timeline.axes import variable_axes
+from fissile.plan.timeline.flow import STREAMED, Buffer, Flow, Unit
+from fissile.plan.timeline.placement import Placement
+from fissile.plan.timeline.storage import assign_storage
 from fissile.sizes import Budget
 from fissile.targets.cpu.signature import Layout
 from fissile.targets.offer import CHANNELS, ROWS, Axes, Weights

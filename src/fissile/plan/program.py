@@ -11,7 +11,7 @@ from math import prod
 from fissile.ir.access import Bounds
 from fissile.ir.graph import Node, Value
 from fissile.ir.types import TensorType
-from fissile.plan.stream import Pace
+from fissile.plan.groups.stream import Pace
 from fissile.targets.cpu.signature import Layout
 from fissile.targets.offer import Axes, Weights
 from fissile.targets.work import Work

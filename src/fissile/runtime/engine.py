@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fissile.ir.types import INT64, Array
-from fissile.plan.driver import CallField
+from fissile.plan.emit.driver import CallField
 from fissile.runtime import system
 from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader

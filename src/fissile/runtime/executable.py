@@ -14,9 +14,9 @@ import numpy as np
 
 from fissile.errors import DeviceError, Error, InputError
 from fissile.ir.types import INT64, Array
-from fissile.plan.driver import CANCELLED, CallField, run_function, task_function
+from fissile.plan.emit.driver import CANCELLED, CallField, run_function, task_function
+from fissile.plan.emit.table import encode
 from fissile.plan.program import Group, Program, Stage
-from fissile.plan.table import encode
 from fissile.runtime.engine import Engine, Workspace
 from fissile.runtime.system import address
 from fissile.runtime.watch import Watch

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from threading import Event
 
-from fissile.plan.placement import HOST
 from fissile.plan.program import Handoff
+from fissile.plan.timeline.placement import HOST
 
 
 class Lanes:

@@ -11,11 +11,11 @@ from typing import TypeAlias
 import numpy as np
 
 from fissile.ir.types import Array
-from fissile.plan import cost
 from fissile.plan.arena import aligned
-from fissile.plan.cost import Resources
-from fissile.plan.flow import Flow, Unit
-from fissile.plan.stream import Pace, Schedule
+from fissile.plan.groups import cost
+from fissile.plan.groups.cost import Resources
+from fissile.plan.groups.stream import Pace, Schedule
+from fissile.plan.timeline.flow import Flow, Unit
 from fissile.targets.offer import BATCH, CHANNELS, ROWS, Offer
 
 MOST_TASKS = 2**20

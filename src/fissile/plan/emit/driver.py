@@ -11,10 +11,10 @@ from enum import IntEnum
 from fissile.ir.access import Bounds
 from fissile.ir.limits import LONGEST_AXIS
 from fissile.ir.types import INT32, INT64, UINT8
-from fissile.plan.flow import STREAMED
-from fissile.plan.fusion import MOST_UNITS
+from fissile.plan.emit.table import EdgeField, GroupField, OperandField, RollingField, StageField
+from fissile.plan.groups.fusion import MOST_UNITS
 from fissile.plan.program import Space
-from fissile.plan.table import EdgeField, GroupField, OperandField, RollingField, StageField
+from fissile.plan.timeline.flow import STREAMED
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, ceil_div, maximum, minimum, select
 from fissile.targets.cpu.dsl.control import atomic, flushing_subnormals, shared_load, shared_store
 from fissile.targets.cpu.machine import Machine

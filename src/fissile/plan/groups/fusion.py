@@ -19,12 +19,12 @@ import numpy as np
 from fissile.ir.access import Bounds
 from fissile.ir.types import Array
 from fissile.ops.move import Concat
-from fissile.plan import cost
 from fissile.plan.arena import ALIGNMENT, aligned
-from fissile.plan.candidates import MOST_TASKS, Candidates, steps_for
-from fissile.plan.cost import Resources, leanest
-from fissile.plan.flow import STREAMED, Buffer, Flow, Unit
-from fissile.plan.stream import Pace, Schedule, rolls
+from fissile.plan.groups import cost
+from fissile.plan.groups.candidates import MOST_TASKS, Candidates, steps_for
+from fissile.plan.groups.cost import Resources, leanest
+from fissile.plan.groups.stream import Pace, Schedule, rolls
+from fissile.plan.timeline.flow import STREAMED, Buffer, Flow, Unit
 from fissile.targets.cpu.target import CPU
 from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, Offer
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from fissile.errors import BudgetError
 from fissile.plan.arena import Block, aligned, loads, pack
-from fissile.plan.candidates import Candidates, Estimates, alone
-from fissile.plan.cost import Resources
-from fissile.plan.flow import Buffer, Flow
-from fissile.plan.fusion import groups_ending_at
-from fissile.plan.stream import Measure, Schedule, measure
-from fissile.plan.waves import allow_overlap
+from fissile.plan.groups.candidates import Candidates, Estimates, alone
+from fissile.plan.groups.cost import Resources
+from fissile.plan.groups.fusion import groups_ending_at
+from fissile.plan.groups.stream import Measure, Schedule, measure
+from fissile.plan.timeline.flow import Buffer, Flow
+from fissile.plan.timeline.waves import allow_overlap
 from fissile.sizes import LEAST, Budget, format_size
 
 _CORRECTIONS = 60

@@ -11,7 +11,7 @@ from itertools import groupby
 
 from fissile.ir.graph import Node
 from fissile.plan.arena import Block
-from fissile.plan.placement import HOST, Placement, feeders
+from fissile.plan.timeline.placement import HOST, Placement, feeders
 
 
 def arrange(nodes: Sequence[Node], placements: Mapping[Node, Placement]) -> dict[Node, int]:

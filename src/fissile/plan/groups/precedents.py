@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from fissile.ir.graph import Graph, Node
 from fissile.ir.types import Shape
-from fissile.plan.cost import Resources
-from fissile.plan.flow import Flow
-from fissile.plan.placement import Placement
-from fissile.plan.stream import Schedule
+from fissile.plan.groups.cost import Resources
+from fissile.plan.groups.stream import Schedule
+from fissile.plan.timeline.flow import Flow
+from fissile.plan.timeline.placement import Placement
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 
 import fissile
 from fissile.ir.interpret import interpret
-from fissile.plan.handoff import _place
+from fissile.plan.emit.handoff import _place
 from fissile.plan.program import Space
 from tests.support.answers import assert_same_outputs
 from tests.support.devices import Card, Late, plug_in

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fissile.ir.graph import Node, Value
-from fissile.plan.flow import Buffer, Flow
-from fissile.plan.placement import HOST, feeders
 from fissile.plan.program import Group, Handoff, Operand, Space, Stage
+from fissile.plan.timeline.flow import Buffer, Flow
+from fissile.plan.timeline.placement import HOST, feeders
 from fissile.targets.cpu.target import CPU
 from fissile.targets.work import Call, Place, Work
 

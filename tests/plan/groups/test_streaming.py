@@ -5,7 +5,7 @@ import pytest
 
 import fissile
 from fissile.ir.interpret import interpret
-from fissile.plan import search
+from fissile.plan.groups import search
 from tests.support.answers import assert_same_outputs
 from tests.support.graphs import feeds_for, random_graph, random_integer_graph
 from tests.support.running import program_of, run_poisoned

@@ -2,7 +2,7 @@
 
 The last unit's output is cut into tasks. Within a task, rows are pulled: before a unit computes its
 next band, each of its producers is run just far enough. `measure` acts this out to size the rings,
-and `plan/driver.py` does the same with real kernels. The two must agree.
+and `plan/emit/driver.py` does the same with real kernels. The two must agree.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from fissile.ir.access import Interval
 from fissile.ir.limits import LONGEST_AXIS
 from fissile.ir.types import INT64, Array
 from fissile.plan.arena import aligned
-from fissile.plan.flow import STREAMED, Buffer, Edge, Flow, Unit
+from fissile.plan.timeline.flow import STREAMED, Buffer, Edge, Flow, Unit
 from fissile.targets.offer import BATCH, COLUMNS, ROWS, Offer
 
 _TASKS_AT_ONCE = 4096

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ops.elementwise import Fused
-from fissile.plan.storage import is_alias
+from fissile.plan.timeline.storage import is_alias
 from fissile.targets.offer import Offer
 from fissile.targets.registry import Target
 

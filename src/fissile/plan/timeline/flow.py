@@ -10,11 +10,11 @@ from fissile.ir.access import AxisMap, Bounds, Follows, Window
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.types import TensorType
 from fissile.ops.move import Concat
-from fissile.plan.axes import assign_axes
-from fissile.plan.order import execution_order
-from fissile.plan.placement import Placement
-from fissile.plan.storage import Storage, is_alias
-from fissile.plan.waves import arrange
+from fissile.plan.timeline.axes import assign_axes
+from fissile.plan.timeline.order import execution_order
+from fissile.plan.timeline.placement import Placement
+from fissile.plan.timeline.storage import Storage, is_alias
+from fissile.plan.timeline.waves import arrange
 from fissile.targets.offer import COLUMNS, ROWS, Axes, Offer
 
 STREAMED = range(COLUMNS + 1)

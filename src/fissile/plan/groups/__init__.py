@@ -1,0 +1,1 @@
+"""Chooses which nodes stream together, and each group's kernels, bands, strips and threads."""
