@@ -10,21 +10,32 @@ import pytest
 from fissile.ir.access import Interval, index, needed
 from fissile.ir.types import INT8, INT16, INT32, UINT8, Quantization, TensorType
 from fissile.ops.builder import Builder
-from fissile.ops.expression import Fn, argument, rescale, round_away
-from fissile.ops.integer import quantize as q
+from fissile.ops.expression import Fn, argument
+from fissile.ops.functions import rescale, round_away
 from fissile.ops.integer.arithmetic import Arithmetic, arithmetic, match_arithmetic
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import every_value, lookup, match_table, tabulate
+from fissile.ops.integer.quantize import (
+    convert,
+    dequantize,
+    match_convert,
+    match_dequantize,
+    match_quantize,
+    quantize,
+)
+from fissile.ops.integer.quantized_sum import QuantizedSum, match_quantized_sum, quantized_sum
+from fissile.ops.integer.requantize import Rounding, match_requantize, requantize
 from fissile.ops.integer.resize import IntegerBilinear, Stepped
 from fissile.ops.resize import Coordinates, Interpolation
 
-GRID = q.Grid(INT8, 0.25, -3, -3, 100)
+GRID = Grid(INT8, 0.25, -3, -3, 100)
 PER_AXIS = Quantization((0.5, 0.25, 2.0), (1, 0, -1), 1)
 MATCHERS = (
-    q.match_quantize,
-    q.match_dequantize,
-    q.match_convert,
-    q.match_requantize,
-    q.match_quantized_sum,
+    match_quantize,
+    match_dequantize,
+    match_convert,
+    match_requantize,
+    match_quantized_sum,
     match_arithmetic,
     match_table,
 )
@@ -64,18 +75,18 @@ def test_lookups_differ_by_their_tables_and_survive_pickling():
 @pytest.mark.parametrize("rounding", [Fn.ROUND, Fn.ROUND_AWAY])
 def test_quantize_and_dequantize_are_recognised(scales, rounding):
     b = Builder()
-    y = q.quantize(b, b.input("x", (2, 3, 4)), scales, INT8, rounding)
+    y = quantize(b, b.input("x", (2, 3, 4)), scales, INT8, rounding)
     assert matches(y) == [rounding]
-    assert matches(q.dequantize(b, y, scales)) == [scales]
+    assert matches(dequantize(b, y, scales)) == [scales]
 
 
-@pytest.mark.parametrize("rounding", q.Rounding)
+@pytest.mark.parametrize("rounding", Rounding)
 @pytest.mark.parametrize("factors", [[0.1], [0.1, 0.2, 0.3]])
 @pytest.mark.parametrize("biased", [False, True])
 def test_requantize_is_recognised(rounding, factors, biased):
     b = Builder()
     bias = b.constant([1, 2, 3], INT32) if biased else None
-    (found,) = matches(q.requantize(b, tensor(b, "x", INT32, 0), bias, factors, 1, GRID, rounding))
+    (found,) = matches(requantize(b, tensor(b, "x", INT32, 0), bias, factors, 1, GRID, rounding))
     assert (found.grid, found.rounding) == (GRID, rounding)
     assert found.bias.array.ravel().tolist() == [1, 2, 3] if biased else found.bias is None
 
@@ -95,14 +106,14 @@ def test_arithmetic_is_recognised(kind, in_floats):
 def test_sums_are_recognised(mean, in_floats):
     b = Builder()
     x = tensor(b, "x")
-    y = q.quantized_sum(b, x, (1, 2), GRID, keep_dims=False, mean=mean, in_floats=in_floats)
-    assert matches(y) == [q.QuantizedSum(x, (1, 2), False, mean)]
+    y = quantized_sum(b, x, (1, 2), GRID, keep_dims=False, mean=mean, in_floats=in_floats)
+    assert matches(y) == [QuantizedSum(x, (1, 2), False, mean)]
 
 
 def test_a_huge_onnx_bias_does_not_overflow():
     b = Builder()
     bias = b.constant([2**31 - 5] * 3, INT32)
-    y = q.requantize(b, tensor(b, "x", INT32, 0), bias, [2**-25], 1, GRID, q.Rounding.FLOAT32)
+    y = requantize(b, tensor(b, "x", INT32, 0), bias, [2**-25], 1, GRID, Rounding.FLOAT32)
     assert (
         y.producer.op.evaluate(np.full(y.shape, 99, INT32), matches(y)[0].bias.array) == 61
     ).all()
@@ -111,7 +122,7 @@ def test_a_huge_onnx_bias_does_not_overflow():
 def test_conversions_and_tables_are_recognised():
     b = Builder()
     x = tensor(b, "x", UINT8)
-    assert matches(q.convert(b, x, GRID)) == [GRID]
+    assert matches(convert(b, x, GRID)) == [GRID]
     (table,) = matches(tabulate(b, x, every_value(UINT8), GRID, "LEAKY_RELU", 0.5))
     assert (table.function, table.parameter) == ("LEAKY_RELU", 0.5)
 

@@ -7,7 +7,8 @@ from fissile.ir.interpret import interpret
 from fissile.ir.verify import verify
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
-from fissile.ops.integer.quantize import Grid, scaled
+from fissile.ops.integer.grid import Grid
+from fissile.ops.integer.multipliers import scaled
 from fissile.ops.matmul import MatMul
 from fissile.passes.fuse import fuse
 from fissile.passes.integer.signedness import prefer_signedness

@@ -10,7 +10,7 @@ from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv
 from fissile.ops.expression import Fn, call
 from fissile.ops.integer.arithmetic import Arithmetic, arithmetic, match_arithmetic
-from fissile.ops.integer.quantize import Grid
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.ops.lines import Accumulate
 from fissile.ops.move import DepthToSpace, SpaceToDepth

@@ -17,8 +17,8 @@ from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.convert import Convert, Reinterpret
 from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, argument, call, select
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import lookup
-from fissile.ops.integer.quantize import Grid
 from fissile.ops.integer.resize import IntegerBilinear, Stepped
 from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.ops.integer.sums import WideningSum

@@ -10,8 +10,9 @@ import fissile
 from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.elementwise import Fused, Map
 from fissile.ops.expression import Fn, argument, call
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import lookup
-from fissile.ops.integer.quantize import Grid, fixed_point, scaled
+from fissile.ops.integer.multipliers import fixed_point, scaled
 from fissile.ops.integer.resize import IntegerBilinear, Stepped
 from fissile.ops.matmul import MatMul
 from fissile.ops.reduce import Reduce, Reduction

@@ -10,7 +10,7 @@ from fissile.ir.op import Op, require
 from fissile.ir.types import FLOAT32, INT8, INT32, Array
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call, select
-from fissile.ops.integer.quantize import computed_constant
+from fissile.ops.integer.operands import computed_constant
 
 
 def is_hybrid(x: Value, weights: Value) -> bool:

@@ -20,7 +20,7 @@ from fissile.ir.op import require
 from fissile.ir.types import Array, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call
-from fissile.ops.integer.quantize import Grid
+from fissile.ops.integer.grid import Grid
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 

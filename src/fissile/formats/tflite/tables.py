@@ -10,11 +10,13 @@ import numpy as np
 from fissile.errors import UnsupportedError
 from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64, Array
 from fissile.ops.builder import Builder
-from fissile.ops.expression import Expr, argument, rescale, round_away
+from fissile.ops.expression import Expr, argument
+from fissile.ops.functions import rescale, round_away
 from fissile.ops.integer.fixed_point import Q15, halve
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import every_value, interpolated, sampled
+from fissile.ops.integer.multipliers import fixed_point
 from fissile.ops.integer.norm import inverse_root
-from fissile.ops.integer.quantize import Grid, fixed_point
 
 RELU_RANGES: dict[str, tuple[float | None, float | None]] = {
     "RELU": (0, None),

@@ -15,8 +15,9 @@ from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, select
 from fissile.ops.integer.fixed_point import Q31
+from fissile.ops.integer.grid import Grid, match_store
 from fissile.ops.integer.lookup import every_value, lookup
-from fissile.ops.integer.quantize import Grid, fixed_point, halved, match_store, scaled
+from fissile.ops.integer.multipliers import fixed_point, halved, scaled
 
 
 class Arithmetic(Enum):

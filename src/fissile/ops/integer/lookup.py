@@ -12,8 +12,9 @@ from fissile.ir.op import require
 from fissile.ir.types import INT64, Array, DType
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
-from fissile.ops.expression import Expr, Fn, argument, round_away
-from fissile.ops.integer.quantize import Grid
+from fissile.ops.expression import Expr, Fn, argument
+from fissile.ops.functions import round_away
+from fissile.ops.integer.grid import Grid
 
 
 class Table(bytes):

@@ -8,7 +8,8 @@ from fissile.ir.types import INT32, UINT8
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call, literal, select
 from fissile.ops.integer.fixed_point import Q31
-from fissile.ops.integer.quantize import Grid, halved
+from fissile.ops.integer.grid import Grid
+from fissile.ops.integer.multipliers import halved
 
 
 def _start(x: Expr) -> tuple[Expr, Expr]:

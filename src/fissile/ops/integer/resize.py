@@ -15,7 +15,7 @@ from fissile.ir.types import FLOAT32, INT32, INT64, Array, DType, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.composite import Composite
 from fissile.ops.expression import Expr, Fn, call
-from fissile.ops.integer.quantize import computed_constant
+from fissile.ops.integer.operands import computed_constant
 from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
 
 

@@ -13,10 +13,12 @@ from fissile.ir.op import require
 from fissile.ir.types import FLOAT64, INT16, INT32, UINT8, Array, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.composite import Composite
-from fissile.ops.expression import Expr, Fn, call, rescale, select
+from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.functions import rescale
 from fissile.ops.integer.fixed_point import NEWTON_SLOPE, NEWTON_START, Q31, halve
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import every_value, interpolated, lookup, sampled
-from fissile.ops.integer.quantize import Grid, fixed_point
+from fissile.ops.integer.multipliers import fixed_point
 
 
 @dataclass(frozen=True)

@@ -19,18 +19,17 @@ from fissile.ops.conv import Convolution
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument
 from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
+from fissile.ops.integer.grid import Grid
+from fissile.ops.integer.operands import computed_constant
 from fissile.ops.integer.quantize import (
-    Grid,
-    Rounding,
-    computed_constant,
     dequantize,
     match_dequantize,
     match_quantize,
     quantize,
-    quantized_sum,
-    requantize,
     tagged,
 )
+from fissile.ops.integer.quantized_sum import quantized_sum
+from fissile.ops.integer.requantize import Rounding, requantize
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import Concat, DepthToSpace, Gather, Pad, SpaceToDepth
 from fissile.ops.pool import MaxPool

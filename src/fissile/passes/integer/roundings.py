@@ -33,7 +33,7 @@ def misrounded(graph: Graph) -> Graph | None:
 def _misrounded(body: Expr) -> Expr:
     new: dict[Expr, Expr] = {}
     for part in body.walk():
-        made = Expr(part.fn, part.dtype, tuple(new[x] for x in part.operands), part.value)
+        made = part.with_operands(new[x] for x in part.operands)
         if part.fn is Fn.ROUND:
             rest = made.operands[0] - made
             other = select(rest < 0, made - 1, made + 1)

@@ -14,7 +14,7 @@ from fissile.ir.types import DType, Quantization
 from fissile.ops.conv import Convolution
 from fissile.ops.elementwise import Fused, Map, core_of
 from fissile.ops.expression import argument
-from fissile.ops.integer.quantize import flipped
+from fissile.ops.integer.sign import flipped
 from fissile.ops.matmul import MatMul
 from fissile.passes.editor import Editor, edit
 

@@ -85,7 +85,7 @@ def _line(body: Expr, operands: list[Line | Expr]) -> Line | Expr | None:
         if node.fn is Fn.ARGUMENT:
             known[node] = operands[node.value]
         elif len(constants) == len(parts):
-            known[node] = Expr(node.fn, node.dtype, constants, node.value)
+            known[node] = node.with_operands(constants)
         elif (line := _combined(node, parts)) is not None:
             known[node] = line
         else:

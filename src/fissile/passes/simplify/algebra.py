@@ -59,11 +59,7 @@ def _needed_exactly(graph: Graph) -> set[Value]:
 def _simplified(body: Expr, exact: bool) -> Expr:
     new: dict[Expr, Expr] = {}
     for node in body.walk():
-        operands = tuple(new[x] for x in node.operands)
-        same = operands == node.operands
-        new[node] = _cheaper(
-            node if same else Expr(node.fn, node.dtype, operands, node.value), exact
-        )
+        new[node] = _cheaper(node.with_operands(new[x] for x in node.operands), exact)
     return new[body]
 
 

@@ -8,7 +8,9 @@ from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv
 from fissile.ops.expression import Fn, call
 from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
-from fissile.ops.integer.quantize import Grid, Rounding, dequantize, quantize, requantize
+from fissile.ops.integer.grid import Grid
+from fissile.ops.integer.quantize import dequantize, quantize
+from fissile.ops.integer.requantize import Rounding, requantize
 from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.passes.simplify import simplify
 from fissile.passes.split import parse_splits, split

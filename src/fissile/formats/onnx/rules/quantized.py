@@ -19,7 +19,9 @@ from fissile.ir.types import FLOAT32, INT32, UINT8, DType, Quantization, Shape, 
 from fissile.ops.builder import resolve_axis
 from fissile.ops.conv import Conv
 from fissile.ops.expression import Expr, Fn, call, select
-from fissile.ops.integer.quantize import Grid, Rounding, dequantize, quantize, requantize, tagged
+from fissile.ops.integer.grid import Grid
+from fissile.ops.integer.quantize import dequantize, quantize, tagged
+from fissile.ops.integer.requantize import Rounding, requantize
 from fissile.ops.matmul import MatMul
 
 

@@ -14,15 +14,10 @@ from fissile.ops.conv import Conv
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn
 from fissile.ops.integer.arithmetic import Arithmetic, match_arithmetic
-from fissile.ops.integer.quantize import (
-    Grid,
-    Rounding,
-    known,
-    match_dequantize,
-    match_quantize,
-    match_requantize,
-    match_store,
-)
+from fissile.ops.integer.grid import Grid, match_store
+from fissile.ops.integer.operands import known
+from fissile.ops.integer.quantize import match_dequantize, match_quantize
+from fissile.ops.integer.requantize import Rounding, match_requantize
 from fissile.ops.integer.softmax import IntegerSoftmax
 
 _BYTES = (INT8, UINT8)

@@ -12,8 +12,8 @@ from fissile.ir.op import require
 from fissile.ir.types import TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import tabulate
-from fissile.ops.integer.quantize import Grid
 
 _DIRECT = {
     name: Fn[name]

@@ -17,7 +17,9 @@ from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, select
 from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
-from fissile.ops.integer.quantize import Grid, convert, dequantize, quantize, scaled
+from fissile.ops.integer.grid import Grid
+from fissile.ops.integer.multipliers import scaled
+from fissile.ops.integer.quantize import convert, dequantize, quantize
 
 
 def _needs_adjusting(remainder: Expr, divisor: Expr) -> Expr:

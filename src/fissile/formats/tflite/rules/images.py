@@ -19,7 +19,8 @@ from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, UINT8, Array, TensorType
 from fissile.ops.builder import Builder
-from fissile.ops.expression import Fn, call, round_away
+from fissile.ops.expression import Fn, call
+from fissile.ops.functions import round_away
 from fissile.ops.integer.quantize import tagged
 from fissile.ops.integer.resize import IntegerBilinear, Listed, Stepped
 from fissile.ops.pool import AveragePool, MaxPool

@@ -14,7 +14,7 @@ from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, Quantization, TensorType
 from fissile.ops.builder import Builder, resolve_axis
 from fissile.ops.expression import Expr, Fn, call, select
-from fissile.ops.integer.quantize import computed_constant
+from fissile.ops.integer.operands import computed_constant
 from fissile.ops.lines import ArgSort
 from fissile.ops.views import Slice
 

@@ -21,7 +21,8 @@ from fissile.ir.op import require
 from fissile.ir.types import INT16, INT32, UINT8, Shape, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv, ConvTranspose
-from fissile.ops.integer.quantize import Grid, Rounding, requantize
+from fissile.ops.integer.grid import Grid
+from fissile.ops.integer.requantize import Rounding, requantize
 from fissile.ops.matmul import MatMul
 from fissile.ops.window import Pads, same_pads
 

@@ -18,8 +18,11 @@ from fissile.ir.types import INT8, INT16, INT32, Array, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call
 from fissile.ops.integer.fixed_point import Q15
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import every_value, lookup
-from fissile.ops.integer.quantize import Grid, Rounding, halved, requantize, scaled, tagged
+from fissile.ops.integer.multipliers import halved, scaled
+from fissile.ops.integer.quantize import tagged
+from fissile.ops.integer.requantize import Rounding, requantize
 from fissile.ops.matmul import MatMul
 
 Step: TypeAlias = Callable[[Value, Value, Value], tuple[Value, Value]]

@@ -16,8 +16,9 @@ from fissile.ir.op import require
 from fissile.ir.types import INT64, TensorType
 from fissile.ops.builder import Builder, resolve_axis
 from fissile.ops.expression import Fn, call
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.norm import l2_normalize
-from fissile.ops.integer.quantize import Grid, quantized_sum
+from fissile.ops.integer.quantized_sum import quantized_sum
 from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.ops.local_response import local_response
 from fissile.ops.softmax import Softmax

@@ -22,9 +22,10 @@ from fissile.ir.limits import check_constant
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, INT32, INT64, UINT8, TensorType
 from fissile.ops.builder import Builder, resolve_axis
-from fissile.ops.expression import round_away
+from fissile.ops.functions import round_away
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import every_value, tabulate
-from fissile.ops.integer.quantize import Grid, tagged
+from fissile.ops.integer.quantize import tagged
 
 
 @rule("RESHAPE")

@@ -44,18 +44,12 @@ from fissile.ops.conv import Convolution
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument
 from fissile.ops.integer.arithmetic import match_arithmetic
+from fissile.ops.integer.grid import Grid, match_store
 from fissile.ops.integer.lookup import match_table
-from fissile.ops.integer.quantize import (
-    Grid,
-    Rounding,
-    known,
-    match_convert,
-    match_dequantize,
-    match_quantize,
-    match_quantized_sum,
-    match_requantize,
-    match_store,
-)
+from fissile.ops.integer.operands import known
+from fissile.ops.integer.quantize import match_convert, match_dequantize, match_quantize
+from fissile.ops.integer.quantized_sum import match_quantized_sum
+from fissile.ops.integer.requantize import Rounding, match_requantize
 from fissile.ops.matmul import MatMul
 
 _NARROW = (INT8, UINT8, INT16)

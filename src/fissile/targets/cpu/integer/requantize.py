@@ -17,7 +17,7 @@ import numpy as np
 from fissile.ir.op import Op
 from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64, Array
 from fissile.ops.expression import Expr, Fn, argument
-from fissile.ops.expression import rescale as fixed_rescale
+from fissile.ops.functions import rescale as fixed_rescale
 from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import Int, Val, select
 from fissile.targets.cpu.epilogue import Cursor

@@ -10,7 +10,7 @@ import numpy as np
 
 from fissile.ir.types import INT8, INT16, INT32, INT64, UINT8, DType
 from fissile.ops.expression import Expr, Fn
-from fissile.ops.integer.quantize import unflipped
+from fissile.ops.integer.sign import unflipped
 from fissile.targets.cpu.dsl import Code, Pointer, Val, maximum, minimum, select
 from fissile.targets.cpu.integer import micro
 from fissile.targets.cpu.machine import Machine

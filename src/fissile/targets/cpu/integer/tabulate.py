@@ -15,7 +15,7 @@ import numpy as np
 from fissile.ir.types import INT32, INT64, Array
 from fissile.ops.expression import Expr, Fn, argument, call
 from fissile.ops.integer.lookup import every_value, lookup
-from fissile.ops.integer.quantize import unflipped
+from fissile.ops.integer.sign import unflipped
 from fissile.targets.cpu.integer.rescale import Saturation
 
 _SCALINGS = (Fn.RESCALE, Fn.ROUND, Fn.ROUND_AWAY)

@@ -1,0 +1,115 @@
+"""The `Map` that adds a bias to a product's sums and brings them onto a grid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from fissile.ir.graph import Node, Value
+from fissile.ir.op import require
+from fissile.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array
+from fissile.ops.builder import Builder
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import Expr, Fn, argument, call
+from fissile.ops.integer.grid import Grid, match_store
+from fissile.ops.integer.multipliers import fixed_point
+from fissile.ops.integer.operands import Operands
+
+
+class Rounding(Enum):
+    """How a sum of products is multiplied by its factor."""
+
+    TWICE = auto()
+    """`Fn.RESCALE`, in int32: TFLite's convolutions."""
+    WIDE = auto()
+    """In int64, by a 16-bit multiplier, with halves up: TFLite's for int16 activations."""
+    FLOAT64 = auto()
+    """With halves away from zero: TFLite's fully connected layer."""
+    FLOAT32 = auto()
+    """With halves to even: ONNX."""
+
+
+def requantize(
+    b: Builder,
+    sums: Value,
+    bias: Value | None,
+    factors: Sequence[float] | Array,
+    axis: int,
+    grid: Grid,
+    rounding: Rounding,
+) -> Value:
+    """(sums + bias) * factors, on `grid`. There is one factor, or one for each index of `axis`."""
+    operands, total = Operands(b, sums, axis), argument(0, sums.dtype)
+    require(len(factors) in (1, sums.shape[axis]), "it needs one scale, or one for each channel")
+    if bias is not None:
+        require(bias.dtype.kind == "i", f"its bias is {bias.dtype}, not an integer")
+        require(bias.type.size == sums.shape[axis], "it needs one bias for each channel")
+        offset = operands.tensor(b.cast(bias, sums.dtype))
+        # ONNX's quantisers give a dead channel a bias near 2**31, where the sum could overflow.
+        if rounding is Rounding.FLOAT32 and bias.constant and np.abs(bias.array / 2**30).max() > 1:
+            total, offset = total.cast(FLOAT32), offset.cast(FLOAT32)
+        total = total + offset
+    steps = _multiplied(total, factors, rounding, operands)
+    return b.apply(Map(grid.store(steps), grid.quantization), *operands.values)
+
+
+def _multiplied(
+    total: Expr, factors: Sequence[float] | Array, rounding: Rounding, operands: Operands
+) -> Expr:
+    """`_SPELLINGS` must list the functions of each case."""
+    match rounding:
+        case Rounding.TWICE:
+            multiplier, shift = (operands.numbers(v, INT32) for v in fixed_point(factors))
+            return call(Fn.RESCALE, total.cast(INT32), multiplier, shift)
+        case Rounding.WIDE:
+            multipliers, shifts = (v.astype(INT64) for v in fixed_point(factors))
+            require((shifts < 15).all(), "its scales give a factor of more than 2**14")
+            short = operands.numbers(np.minimum((multipliers + 2**15) >> 16, 2**15 - 1), INT64)
+            half = operands.numbers(1 << (14 - shifts), INT64)
+            product = total.cast(INT64) * short + half
+            return call(Fn.SHIFT_RIGHT, product, operands.numbers(15 - shifts, INT64)).cast(INT32)
+        case Rounding.FLOAT64:
+            return call(Fn.ROUND_AWAY, total.cast(FLOAT64) * operands.numbers(factors, FLOAT64))
+        case Rounding.FLOAT32:
+            return call(Fn.ROUND, total.cast(FLOAT32) * operands.numbers(factors, FLOAT32))
+
+
+@dataclass(frozen=True)
+class Requantization:
+    """What `requantize` was given. The factors follow from the scales of the product's inputs."""
+
+    bias: Value | None
+    grid: Grid
+    rounding: Rounding
+
+
+_SPELLINGS = {
+    (Fn.RESCALE,): Rounding.TWICE,
+    (Fn.SHIFT_RIGHT, Fn.ADD, Fn.MUL): Rounding.WIDE,
+    (Fn.ROUND_AWAY, Fn.MUL): Rounding.FLOAT64,
+    (Fn.ROUND, Fn.MUL): Rounding.FLOAT32,
+}
+"""The functions that lead from the whole steps down to the biased sums, casts aside."""
+
+
+def match_requantize(node: Node) -> Requantization | None:
+    stored, sums = match_store(node), argument(0, node.inputs[0].dtype)
+    if stored is None or sums.dtype not in (INT32, INT64):
+        return None
+    part, grid = stored
+    # The first operands lead from the result down to the sums.
+    path = []
+    while part.operands:
+        if part.fn is not Fn.CAST:
+            path.append(part)
+        part = part.operands[0]
+    if part != sums:
+        return None
+    bias, offset = None, argument(1, sums.dtype)
+    if path and path[-1] in (sums + offset, sums.cast(FLOAT32) + offset.cast(FLOAT32)):
+        bias, path = node.inputs[1], path[:-1]
+    rounding = _SPELLINGS.get(tuple(step.fn for step in path))
+    return None if rounding is None else Requantization(bias, grid, rounding)
