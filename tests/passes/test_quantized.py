@@ -144,6 +144,14 @@ def test_arithmetic_moves_and_means(dtype, kind):
     assert is_all_integer(m.check(*outputs))
 
 
+@pytest.mark.parametrize("kind", ["Add", "Sub", "Mul"])
+def test_arithmetic_on_signed_and_unsigned_bytes(kind):
+    m = Model(np.int8)
+    signed = m.real(9, 30)
+    m.dtype = np.uint8
+    m.check(m.op("QuantizeLinear", m.op(kind, signed, m.real(9, 30)), *m.scales()))
+
+
 @INTEGERS
 def test_concat_joins_integers(dtype):
     m = Model(dtype)

@@ -143,7 +143,7 @@ class _Folder:
                 self._offer_sums(b, node, biased)
         elif len(stored) == 2 and (first := stored[0]) and (second := stored[1]):
             for kind in (Arithmetic.ADD, Arithmetic.SUB, Arithmetic.MUL):
-                if op == Map.binary(Fn[kind.name], FLOAT32):
+                if op == Map.binary(Fn[kind.name], FLOAT32) and first.dtype == second.dtype:
                     self._offer(
                         b, node, partial(arithmetic, b, kind, first, second, in_floats=True)
                     )
