@@ -20,7 +20,10 @@ class InputError(Error):
 
 
 class BudgetError(Error):
-    """No plan fits the memory budget. `minimum` is a budget, in bytes, that does."""
+    """No plan fits the memory budget. `minimum` is a budget, in bytes, that does.
+
+    Where a shape or a branch depends on data, it covers only the steps planned so far.
+    """
 
     def __init__(self, message: str, minimum: int) -> None:
         super().__init__(message)

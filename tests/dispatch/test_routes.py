@@ -86,6 +86,16 @@ def test_sizes_follow_the_data(options):
         assert_same_outputs(model.run({"x": x}), run_peer(file, {"x": x}))
 
 
+def test_a_refused_budget_says_that_its_minimum_depends_on_data():
+    file, feeds, budget = positives(), {"x": normal(3, 96)}, 0
+    for _ in ("the guard", "the last plan"):
+        with pytest.raises(fissile.BudgetError, match="may need more") as refusal:
+            fissile.compile(file, threads=1, memory=budget).run(feeds)
+        budget = refusal.value.minimum
+    model = fissile.compile(file, threads=1, memory=budget)
+    assert_same_outputs(model.run(feeds), run_peer(file, feeds))
+
+
 def test_what_a_guard_computed_is_handed_on(planned):
     fissile.compile(positives(), threads=1).run({"x": normal(3, 96)})
     assert [graph.macs for graph in planned] == [3 * 96 * 96, 0]

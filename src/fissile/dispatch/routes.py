@@ -11,7 +11,7 @@ import gc
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -20,6 +20,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fissile import compiler
+from fissile.errors import BudgetError
 from fissile.formats.source import Source
 from fissile.ir.fragment import ancestors, fragment, sources, structure
 from fissile.ir.graph import Graph, Node, Value
@@ -155,7 +156,8 @@ class Routes:
             if passed == len(trail):
                 guard = legs.get(key)
                 if not isinstance(guard, _Guard):
-                    guard = _Guard(self._guard(graph, passed), reads)
+                    with _budget_depends_on_data():
+                        guard = _Guard(self._guard(graph, passed), reads)
                 trail.append(_Passed(guard, guard.compute([held[at] for at in reads])))
             guard, results = trail[passed]
             legs[key] = guard
@@ -167,7 +169,8 @@ class Routes:
         last = legs.get(key)
         if not isinstance(last, _Last):
             graph, reads = cutter.rest(graph) if trail and hands_on else (graph, None)
-            last = legs[key] = _Last(self._plan(graph, options), reads)
+            with _budget_depends_on_data() if trail else nullcontext():
+                last = legs[key] = _Last(self._plan(graph, options), reads)
         self._recent[last] = [guard for guard, _ in trail]
         while len(self._recent) > MOST_ROUTES:
             self._recent.popitem(last=False)
@@ -231,6 +234,20 @@ class _Cutter:
         fed = sources(nodes, outputs.values())
         reads = [self._held[x] if x in self._held else self._inputs[x.name] for x in fed]
         return fragment(nodes, outputs), reads
+
+
+@contextmanager
+def _budget_depends_on_data() -> Iterator[None]:
+    """A refusal's minimum suits the leg that was being planned, and promises nothing of others."""
+    try:
+        yield
+    except BudgetError as error:
+        raise BudgetError(
+            f"{error}\n"
+            "  a shape or a branch depends on data, so later steps or other inputs may need more\n"
+            "  --memory min always runs",
+            error.minimum,
+        ) from None
 
 
 @contextmanager
