@@ -213,7 +213,7 @@ class Builder(Draft):
         chosen = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
         ordered = tuple(sorted({resolve_axis(axis, x.rank) for axis in chosen}))
         op = Reduce(Reduction[kind.upper()], ordered, keep_dims)
-        if op.kind is Reduction.MEAN and x.dtype.kind in "iu" and x.dtype.itemsize < 4:
+        if op.kind is Reduction.MEAN and x.dtype.kind in "iu" and x.dtype.itemsize < 8:
             return self.cast(self.apply(op, self.cast(x, INT64)), x.dtype)  # the sum must not wrap
         return self.apply(op, x)
 

@@ -4,8 +4,10 @@ import zlib
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
-from tests.support.onnx_files import assert_as_peer, one_node, run, run_peer
+from fissile.errors import UnsupportedError
+from tests.support.onnx_files import assert_as_peer, make_model, one_node, run, run_peer
 from tests.support.ops import between, flip, pick
 
 COUNT = 25
@@ -128,7 +130,7 @@ def recurrent(rng):
         pick(rng, [1, 4, 4, 4, 4, 260]),
         gates * 5,
     )
-    lengths = rng.integers(1, steps + 1, 2).astype("int32")
+    lengths = rng.permutation([between(rng, 0, steps), between(rng, 1, steps)]).astype("int32")
     inputs = [
         normal(rng, steps, 2, 3),
         normal(rng, sides, rows, 3),
@@ -328,6 +330,52 @@ def eight_bit_weights(rng):
     )
     heads = {"num_heads": 2} if arguments[0] == "QAttention" else {}
     return one_node(*arguments, **heads, **MICROSOFT)
+
+
+def test_causal_attention_needs_one_query_or_one_for_each_key():
+    rng = np.random.default_rng(0)
+    keys, flags = normal(rng, 2, 2, 5, 8), {"num_heads": 2, "unidirectional": 1, **MICROSOFT}
+    assert_as_peer(*one_node("MultiHeadAttention", normal(rng, 2, 1, 8), *keys, **flags))
+    with pytest.raises(UnsupportedError, match="differ in number"):
+        run(*one_node("MultiHeadAttention", normal(rng, 2, 3, 8), *keys, **flags))
+
+
+def test_a_mask_of_one_column_hides_nothing():
+    rng = np.random.default_rng(0)
+    inputs = normal(rng, 2, 4, 6), normal(rng, 6, 24) / 2, normal(rng, 24), np.int32([[1], [0]])
+    assert_as_peer(*one_node("Attention", *inputs, num_heads=2, **MICROSOFT))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "expected"), [("ReduceMean", 2**30 - 1), ("ReduceL2", 2**31 - 2)]
+)
+def test_an_integer_result_that_fits_is_right_although_its_sum_does_not(op_type, expected):
+    assert run(*one_node(op_type, np.int32([2**30 - 1] * 4)))["y0"] == expected
+
+
+def test_an_antialiased_blend_of_integers_is_rounded():
+    x = np.random.default_rng(0).integers(0, 256, (1, 1, 9, 9), "uint8")
+    exact, found = (
+        run(*one_node("Resize", v, None, np.float32([1, 1, 0.6, 0.6]), mode="linear", antialias=1))
+        for v in (x.astype("float32"), x)
+    )
+    np.testing.assert_array_equal(found["y0"], exact["y0"].round())
+
+
+def test_an_early_prelu_has_a_slope_for_each_channel():
+    x, slopes = np.full((1, 3, 3, 3), -1, "float32"), np.float32([1, 2, 3])
+    found = run(*one_node("PRelu", x, slopes, opset=6))["y0"]
+    np.testing.assert_array_equal(found, x * slopes[:, None, None])
+
+
+def test_identity_passes_a_whole_sequence():
+    nodes = [
+        make_node("SplitToSequence", ["x"], ["rows"]),
+        make_node("Identity", ["rows"], ["same"]),
+        make_node("ConcatFromSequence", ["same"], ["y"], axis=1),
+    ]
+    feeds = {"x": np.float32([[1, 2], [3, 4]])}
+    assert_as_peer(make_model(nodes, feeds), feeds)
 
 
 def test_a_dynamically_quantised_lstm_is_as_near_as_its_8_bit_states_allow():

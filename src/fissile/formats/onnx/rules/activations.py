@@ -56,6 +56,8 @@ def leaky_relu(x: Expr, *, alpha: Expr | float = 0.01) -> Expr:
 
 @rule("PRelu")
 def parametric_relu(b: Tracer, x: Value, slope: Value) -> Value:
+    if b.opset < 7 and slope.rank == 1:  # Before broadcasting, there was a slope for each channel.
+        slope = b.reshape(slope, (-1, *[1] * (x.rank - 2)))
     return b.map(lambda v, alpha: leaky_relu(v, alpha=alpha), x, slope)
 
 

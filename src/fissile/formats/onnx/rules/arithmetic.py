@@ -60,10 +60,14 @@ _VARIADIC = {"Max": Fn.MAX, "Min": Fn.MIN, "Sum": Fn.ADD}
 _BITWISE = (Fn.NOT, Fn.AND, Fn.OR, Fn.XOR)
 
 
+def in_floats(b: Tracer, fn: Fn, x: Value) -> Value:
+    """A function that only floats have. Integers go through float64."""
+    wide = x.dtype if x.dtype.kind == "f" else FLOAT64
+    return b.map(lambda v: call(fn, v.cast(wide)).cast(x.dtype), x)
+
+
 def _unary(fn: Fn, b: Tracer, x: Value) -> Value:
-    if fn in _BITWISE or fn in (Fn.ABS, Fn.NEG) or x.dtype.kind == "f":
-        return _apply(fn, b, x)
-    return b.map(lambda v: call(fn, v.cast(FLOAT64)).cast(x.dtype), x)
+    return _apply(fn, b, x) if fn in (Fn.NOT, Fn.ABS, Fn.NEG) else in_floats(b, fn, x)
 
 
 def _binary(fn: Fn, b: Tracer, x: Value, y: Value) -> Value:

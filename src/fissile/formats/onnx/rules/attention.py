@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +16,19 @@ from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import Shape
 from fissile.ops.expression import Fn, call, select
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How the products of queries and keys become the scores that softmax takes."""
+
+    scale: float
+    """0 stands for one over the root of a head's size."""
+    offsets: Value | None
+    mask: Value | None
+    penalty: float
+    """What is added to a score that the mask hides."""
+    causal: bool
 
 
 def _heads(b: Tracer, x: Value, count: int) -> Value:
@@ -41,24 +55,15 @@ def _hidden(b: Tracer, mask: Value, shape: Shape) -> Value:
     return b.map(lambda v: v <= 0, b.reshape(mask, (mask.shape[0], 1, -1, mask.shape[-1])))
 
 
-def _attend(
-    b: Tracer,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    offsets: Value | None,
-    scale: float,
-    penalty: float,
-    causal: int,
-) -> Value:
+def _attend(b: Tracer, q: Value, k: Value, v: Value, scoring: Scoring) -> Value:
     """Takes tensors that are split into heads, and merges them again."""
-    scores = b.mul(b.matmul(q, b.move_axis(k, -1, -2)), scale or 1 / math.sqrt(q.shape[-1]))
-    scores = biased(b, scores, offsets)
-    if mask is not None:
+    scale, mask = scoring.scale or 1 / math.sqrt(q.shape[-1]), scoring.mask
+    scores = biased(b, b.mul(b.matmul(q, b.move_axis(k, -1, -2)), scale), scoring.offsets)
+    # A mask with one column treats all keys alike, so its penalty would only cost precision.
+    if mask is not None and mask.shape[1:] != (1,):
         hidden = _hidden(b, mask, scores.shape)
-        scores = b.add(scores, b.map(lambda h: h.cast(q.dtype) * penalty, hidden))
-    if causal:
+        scores = b.add(scores, b.map(lambda h: h.cast(q.dtype) * scoring.penalty, hidden))
+    if scoring.causal:
         past, lowest = k.shape[2] - q.shape[2], float(np.finfo(q.dtype).min)
         rows, columns = b.positions(scores.shape, 2), b.positions(scores.shape, 3)
         scores = b.map(lambda s, i, j: select(j > i + past, lowest, s), scores, rows, columns)
@@ -87,27 +92,18 @@ def attention(
         raise UnsupportedError("do_rotary and past_present_share_buffer are not supported")
     sizes = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     parts = b.split(biased(b, b.matmul(x, weights), bias), sizes, 2)
-    return self_attention(
-        b, parts, num_heads, mask, past, offsets, scale, mask_filter_value, unidirectional
-    )
+    scoring = Scoring(scale, offsets, mask, mask_filter_value, bool(unidirectional))
+    return self_attention(b, parts, num_heads, past, scoring)
 
 
 def self_attention(
-    b: Tracer,
-    parts: Sequence[Value],
-    heads: int,
-    mask: Value | None,
-    past: Value | None,
-    offsets: Value | None,
-    scale: float,
-    penalty: float,
-    causal: int,
+    b: Tracer, parts: Sequence[Value], heads: int, past: Value | None, scoring: Scoring
 ) -> list[Value]:
     """`parts` are the queries, keys and values. Gives the result and, if asked, the next `past`."""
     q, k, v = (_heads(b, part, heads) for part in parts)
     if past is not None:
         k, v = b.concat([b.gather(past, 0), k], 2), b.concat([b.gather(past, 1), v], 2)
-    y = _attend(b, q, k, v, mask, offsets, scale, penalty, causal)
+    y = _attend(b, q, k, v, scoring)
     return [y] if b.output_count == 1 else [y, b.stack([k, v], 0)]
 
 
@@ -137,9 +133,15 @@ def multi_head_attention(
         x if x.rank == 4 else _heads(b, biased(b, x, part), num_heads)
         for x, part in zip((query, key, value), biases, strict=True)
     )
+    if unidirectional and q.shape[2] not in (1, k.shape[2]):
+        raise UnsupportedError(
+            "unidirectional is not supported for queries and keys that differ in number, "
+            "since nothing says which keys come before a query"
+        )
     if past_key is not None and past_value is not None:
         k, v = b.concat([past_key, k], 2), b.concat([past_value, v], 2)
-    return [_attend(b, q, k, v, mask, offsets, scale, mask_filter_value, unidirectional), k, v]
+    scoring = Scoring(scale, offsets, mask, mask_filter_value, bool(unidirectional))
+    return [_attend(b, q, k, v, scoring), k, v]
 
 
 @rule("RotaryEmbedding", domain=MICROSOFT)

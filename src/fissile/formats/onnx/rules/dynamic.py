@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fissile.formats.onnx.registry import MICROSOFT, rule
-from fissile.formats.onnx.rules.attention import self_attention
+from fissile.formats.onnx.rules.attention import Scoring, self_attention
 from fissile.formats.onnx.rules.microsoft import biased
 from fissile.formats.onnx.rules.quantized import dynamic_quantize_linear, matmul_integer
 from fissile.formats.onnx.rules.recurrent import lstm
@@ -59,9 +59,8 @@ def quantized_attention(
 ) -> list[Value]:
     projected = matmul_to_float(b, x, w, x_scale, w_scale, x_zero, w_zero, bias)
     parts = b.split(projected, [w.shape[1] // 3] * 3, 2)
-    return self_attention(
-        b, parts, num_heads, mask, past, None, scale, mask_filter_value, unidirectional
-    )
+    scoring = Scoring(scale, None, mask, mask_filter_value, bool(unidirectional))
+    return self_attention(b, parts, num_heads, past, scoring)
 
 
 @rule("DynamicQuantizeLSTM", domain=MICROSOFT)

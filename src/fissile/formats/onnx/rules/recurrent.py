@@ -94,18 +94,27 @@ def _layer(
 def _run(
     b: Tracer, cell: Cell, states: list[Value], x: Value, live: Value | None, backward: bool
 ) -> list[Value]:
-    """Past the end of a sequence, its states hold and its output is 0."""
+    """Past the end of a sequence, its states hold and its output is 0.
+
+    An empty sequence ends with states of 0, as in ONNX Runtime.
+    """
 
     def step(old: Sequence[Value], items: Sequence[Value]) -> list[Value]:
         new = cell(items[0], old)
         if live is None:
             return [*new, new[0]]
         held = [b.map(select, items[1], *pair) for pair in zip(new, old, strict=True)]
-        return [*held, b.map(lambda on, h: select(on, h, 0), items[1], new[0])]
+        return [*held, b.map(_if_live, items[1], new[0])]
 
     order = -1 if backward else 1
     *lasts, y = recur(b, step, states, [b.slice(v, 0, None, None, order) for v in (x, live) if v])
+    if live is not None and live.shape[0]:
+        lasts = [b.map(_if_live, b.gather(live, 0), last) for last in lasts]
     return [*lasts, b.slice(y, 0, None, None, order)]
+
+
+def _if_live(live: Expr, x: Expr) -> Expr:
+    return select(live, x, 0)
 
 
 def _count(direction: str) -> int:

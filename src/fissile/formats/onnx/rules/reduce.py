@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from fissile.formats.onnx.registry import rule
-from fissile.formats.onnx.rules.arithmetic import log1p
+from fissile.formats.onnx.rules.arithmetic import in_floats, log1p
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.types import FLOAT64
@@ -27,9 +27,9 @@ def _fold(kind: str, b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool
     return b.mul(x, x) if kind == "sum_squares" else x
 
 
-def _in_floats(b: Tracer, fn: Fn, x: Value) -> Value:
-    wide = x.dtype if x.dtype.kind == "f" else FLOAT64
-    return b.map(lambda v: call(fn, v.cast(wide)).cast(x.dtype), x)
+def _as_floats(b: Tracer, x: Value) -> Value:
+    """For a sum that could pass the range of integers although the result does not."""
+    return x if x.dtype.kind == "f" else b.cast(x, FLOAT64)
 
 
 def _l1(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
@@ -37,15 +37,16 @@ def _l1(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
 
 
 def _l2(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
-    return _in_floats(b, Fn.SQRT, _fold("sum_squares", b, x, axes, keep_dims))
+    squares = _fold("sum_squares", b, _as_floats(b, x), axes, keep_dims)
+    return b.cast(in_floats(b, Fn.SQRT, squares), x.dtype)
 
 
 def _log_sum(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
-    return _in_floats(b, Fn.LOG, _fold("sum", b, x, axes, keep_dims))
+    return in_floats(b, Fn.LOG, _fold("sum", b, x, axes, keep_dims))
 
 
 def _log_sum_exp(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
-    wide = x if x.dtype.kind == "f" else b.cast(x, FLOAT64)
+    wide = _as_floats(b, x)
     largest = _fold("max", b, wide, axes, True)
     shift = b.map(lambda m: select(call(Fn.ABS, m) < math.inf, m, 0), largest)
     logs = log_of_powers(b, b.sub(wide, shift), axes, keep_dims)
@@ -73,7 +74,7 @@ def log(b: Tracer, x: Value) -> Value:
         powers = total.inputs[0].producer
         if powers and powers.op == Map(call(Fn.EXP, argument(0, x.dtype))):
             return _log_sum_exp(b, powers.inputs[0], total.op.axes, total.op.keep_dims)
-    return _in_floats(b, Fn.LOG, x)
+    return in_floats(b, Fn.LOG, x)
 
 
 _FOLDS: dict[str, Fold] = {

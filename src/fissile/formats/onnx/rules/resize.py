@@ -136,7 +136,11 @@ def _resized(b: Tracer, x: Value, samplings: Sequence[Sampling | None]) -> Value
         return b.full(shape, 0, x.dtype) if 0 in shape else x
     if x.dtype.kind == "f" or not any(s and s.interpolation.blends for s in axes):
         return b.apply(Resize(axes), x)
-    return b.cast(b.apply(Resize(axes), b.cast(x, FLOAT32)), x.dtype)
+    blend = b.apply(Resize(axes), b.cast(x, FLOAT32))
+    # ONNX Runtime rounds an antialiased blend of integers, and truncates any other.
+    if any(s and s.antialias for s in axes):
+        blend = b.map(lambda v: call(Fn.ROUND, v), blend)
+    return b.cast(blend, x.dtype)
 
 
 def _cropped(

@@ -22,8 +22,8 @@ from fissile.ops.expression import Expr, Fn, call, select
 
 
 @rule("Identity")
-def identity(b: Tracer, x: Value) -> Value:
-    return x
+def identity(b: Tracer, x: Value) -> list[Value]:
+    return [x]  # `x` may be a sequence, which is a list and yet one output
 
 
 @rule("Shape")

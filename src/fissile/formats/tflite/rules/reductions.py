@@ -13,7 +13,7 @@ from fissile.formats.tflite.registry import (
 )
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import INT64, TensorType
+from fissile.ir.types import TensorType
 from fissile.ops.builder import Builder, resolve_axis
 from fissile.ops.expression import Fn, call
 from fissile.ops.integer.grid import Grid
@@ -48,8 +48,6 @@ def reduce(
         return quantized_sum(b, x, chosen, Grid.of(out), keep_dims=keep_dims, mean=kind == "MEAN")
     if is_quantized(x) and kind == "REDUCE_PROD":
         _needs_floats(x)
-    if kind == "MEAN" and x.dtype.kind != "f":
-        return b.cast(b.reduce("mean", b.cast(x, INT64), chosen, keep_dims=keep_dims), x.dtype)
     return b.reduce(_KINDS[kind], x, chosen, keep_dims=keep_dims)
 
 
