@@ -28,7 +28,7 @@ from fissile.cli.measure.engines import ENGINES, OWN, PEERS, Arrays
 from fissile.cli.terminal import format_time, note
 from fissile.errors import Error, InputError
 from fissile.formats.load import load
-from fissile.runtime.system import processor_name
+from fissile.system import processor_name
 
 SETS = {
     "vision": "resnet18 resnet50 mobilenetv2 mobilenetv3 efficientnet_b0 fastestdet "

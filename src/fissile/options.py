@@ -9,8 +9,8 @@ from numbers import Integral
 from fissile.errors import InputError
 from fissile.passes.split import Split, parse_splits
 from fissile.runtime.pool import MOST_THREADS
-from fissile.runtime.system import usable_cores
 from fissile.sizes import Budget, parse_budget
+from fissile.system import usable_cores
 from fissile.targets.cpu.machine import host
 from fissile.targets.cpu.target import CPU
 from fissile.targets.registry import Setting, automatic_devices, open_target

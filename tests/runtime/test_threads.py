@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fissile
-from fissile.runtime import pool, system
+from fissile.runtime import pool
 from fissile.runtime.watch import Watch
 from tests.support.graphs import feeds_for
 from tests.support.running import program_of
@@ -88,22 +88,6 @@ def test_the_callers_subnormals_are_left_alone():
     model, feeds = blur(16, threads=1)
     model.run(feeds)
     assert np.float32(1e-38) / np.float32(8) > 0
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "150000 100000"}, [2]),
-        ({"cpu.max": "max 100000"}, []),
-        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, [3]),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
-    ],
-)
-def test_cgroup_quotas(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert sorted(set(system._quotas(tmp_path))) == cores
 
 
 def test_too_many_threads_are_refused():

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from fissile.runtime.system import is_private
+from fissile.system import is_private
 
 LIMIT_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32

@@ -7,9 +7,9 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from fissile import system
 from fissile.ir.types import INT64, Array
 from fissile.plan.emit.driver import CallField
-from fissile.runtime import system
 from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader
 from fissile.runtime.pool import Pool

@@ -18,8 +18,8 @@ from fissile.plan.emit.driver import CANCELLED, CallField, run_function, task_fu
 from fissile.plan.emit.table import encode
 from fissile.plan.program import Group, Program, Stage
 from fissile.runtime.engine import Engine, Workspace
-from fissile.runtime.system import address
 from fissile.runtime.watch import Watch
+from fissile.system import address
 from fissile.targets.cpu.target import CPU
 from fissile.targets.registry import Setting, open_target
 from fissile.targets.work import Run, Runner, Work

@@ -3,6 +3,11 @@
 A function is named by its own text, so its cache entry is never stale. Writing that text is most of
 what a warm start would cost, so a second entry leads to the name from the kernel's description and
 from fissile's own source.
+
+Code reaches its constants with 32-bit offsets, so the two must lie close together. JITLink sees to
+that. LLVM's older linker maps each by itself, perhaps on either side of a large arena. It is the
+only one on Windows, where code is therefore made with 64-bit addresses, and as ELF: it also aborts
+on COFF's unwind tables unless they happen to land above their code.
 """
 
 from __future__ import annotations
@@ -10,6 +15,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -27,13 +33,15 @@ class Loader:
     """Owns code: an address that it gives is valid for as long as the loader lives."""
 
     def __init__(self, machine: Machine, cache: Cache) -> None:
+        if machine.is_windows:
+            machine = replace(machine, triple=f"{machine.triple}-elf")
         self.machine = machine
         self.compiled = 0
         """How many functions LLVM had to compile."""
         self._cache = cache
         self._by_key: dict[Hashable, str] = {}
         self._by_name: dict[str, llvm.ResourceTracker] = {}
-        self._jit = llvm.create_lljit_compiler(assemble.target_machine(machine))
+        self._jit = _new_linker(machine)
         self._toolchain = f"{llvm.llvm_version_info} {assemble.RECIPE} {machine}".encode()
 
     def __len__(self) -> int:
@@ -87,6 +95,14 @@ class Loader:
 
     def _address(self, name: str) -> int:
         return int(self._by_name[name][name])
+
+
+def _new_linker(machine: Machine) -> llvm.LLJIT:
+    target = assemble.target_machine(machine)
+    try:
+        return llvm.create_lljit_compiler(target, use_jit_link=not machine.is_windows)
+    except RuntimeError:  # for Mach-O, JITLink needs a service of the system's unwinder
+        return llvm.create_lljit_compiler(target)
 
 
 @cache

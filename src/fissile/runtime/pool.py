@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Callable
 from enum import IntEnum
 
+from fissile import system
 from fissile.ir.types import INT32, INT64, UINT8, Array
-from fissile.runtime import system
 from fissile.runtime.loader import Loader
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable
 from fissile.targets.cpu.dsl.control import (

@@ -1,12 +1,12 @@
-"""Refuses memory that the machine lacks. A system that promised it would kill the process later."""
+"""Refuses memory that the machine or container lacks, rather than be killed for it later."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from fissile import system
 from fissile.errors import UnsupportedError
 from fissile.ir.types import Array, TensorType
-from fissile.runtime import system
 from fissile.sizes import format_size
 
 

@@ -15,7 +15,7 @@ from fissile.ir.graph import Graph
 from fissile.options import Options
 from fissile.passes.split import Split
 from fissile.runtime.engine import Engine
-from fissile.runtime.system import usable_cores
+from fissile.system import usable_cores
 from fissile.targets.registry import Setting, open_target
 from fissile.tuning.stretches import Stretch, find_stretches, first_axis
 from fissile.tuning.trial import Timing, Trial, race

@@ -48,7 +48,7 @@ def bench(
     from fissile.cli.measure.contest import hold_contest, parse_peers
     from fissile.formats.load import load
     from fissile.options import Options
-    from fissile.runtime.system import processor_name
+    from fissile.system import processor_name
 
     if not isfinite(seconds):
         raise InputError(f"--seconds is {seconds}; it must be a finite number")

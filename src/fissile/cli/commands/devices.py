@@ -13,7 +13,7 @@ def devices(
     json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
 ) -> None:
     """List the devices that --devices, --hint and --split can name."""
-    from fissile.runtime.system import processor_name, usable_cores
+    from fissile.system import processor_name, usable_cores
     from fissile.targets.cpu.machine import host
     from fissile.targets.cpu.target import CPU
     from fissile.targets.registry import present_devices

@@ -70,7 +70,7 @@ def _write_page(
     from fissile.cli.views.html.page import Heading, render
     from fissile.formats.atomic import replacing
     from fissile.formats.load import resolve_shapes
-    from fissile.runtime.system import processor_name
+    from fissile.system import processor_name
 
     if path.exists() and any(Path(x).exists() and path.samefile(x) for x in (name, *(files or ()))):
         raise InputError(f"--html would overwrite {str(path)!r}, which is being inspected")

@@ -78,7 +78,7 @@ def _client(scheduler: str | None, threads: int | None, tiles: int) -> Iterator[
     import dask
     from distributed import Client, LocalCluster
 
-    from fissile.runtime.system import usable_cores
+    from fissile.system import usable_cores
 
     with ExitStack() as stack:
         # A failed task is reported once, as an error, and not again by each process that sees it.

@@ -15,8 +15,8 @@ from fissile.ir.types import FLOAT32, TensorType
 from fissile.model import Model
 from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader
-from fissile.runtime.system import address
 from fissile.runtime.watch import Watch
+from fissile.system import address
 from fissile.targets.cpu.dsl import Code, Variable, multiply_add
 from fissile.targets.cpu.machine import Machine, host
 

@@ -58,7 +58,7 @@ class Worker:
         return times[1:] or times
 
     def memory(self) -> tuple[int | None, int | None]:
-        from fissile.runtime.system import peak_resident_bytes
+        from fissile.system import peak_resident_bytes
 
         return peak_resident_bytes(), self._session.arena_bytes()
 

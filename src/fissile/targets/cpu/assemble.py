@@ -20,9 +20,11 @@ _OPTIONS = threading.Lock()
 def target_machine(machine: Machine) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    reloc = "static" if machine.is_cortex_m or machine.is_wasm else "pic"
+    is_scattered = machine.is_windows and machine.triple.endswith("-elf")  # see runtime/loader.py
+    reloc = "static" if machine.is_cortex_m or machine.is_wasm or is_scattered else "pic"
+    reach = "large" if is_scattered else "small"
     return llvm.Target.from_triple(machine.triple).create_target_machine(
-        cpu=machine.cpu, features=machine.features, opt=2, reloc=reloc, codemodel="small"
+        cpu=machine.cpu, features=machine.features, opt=2, reloc=reloc, codemodel=reach
     )
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from pathlib import Path
 
+from fissile import system
 from fissile.errors import InputError
 from fissile.ir.types import DType
 
@@ -56,6 +56,10 @@ class Machine:
     @property
     def is_wasm(self) -> bool:
         return self.triple.startswith("wasm")
+
+    @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple or "-win32" in self.triple
 
     @property
     def has_masks(self) -> bool:
@@ -141,19 +145,8 @@ def _detect() -> Machine:
     elif found.has("avx2"):
         found = replace(found, vector_bytes=32)
     elif found.is_arm64:
-        found = replace(found, registers=32)
-    caches = _cache_sizes()
+        # LLVM's list is incomplete on Arm, and may be empty on macOS.
+        known = ["+neon", "+dotprod"] if system.has_arm_dot_product() else ["+neon"]
+        found = replace(found, registers=32, features=",".join(filter(None, [features, *known])))
+    caches = system.data_cache_bytes()
     return replace(found, l1=caches.get(1, found.l1), l2=caches.get(2, found.l2))
-
-
-def _cache_sizes() -> dict[int, int]:
-    """Data caches by level, where the system tells."""
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            if (folder / "type").read_text().strip() != "Instruction":
-                size = int((folder / "size").read_text().strip().removesuffix("K")) * KIB
-                sizes[int((folder / "level").read_text())] = size
-        except (OSError, ValueError):
-            continue
-    return sizes
