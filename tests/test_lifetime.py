@@ -13,6 +13,7 @@ import numpy as np
 from onnx.helper import make_node
 
 import fissile
+from fissile.api import dispatcher_of
 from tests.support.answers import assert_same_outputs
 from tests.support.onnx_files import info, make_model
 
@@ -69,7 +70,7 @@ def test_dropped_models_leave_no_code_memory_or_threads():
     for _ in range(10):
         model = fissile.compile(network(), threads=2)
         model.run(X)
-        engine = model._engine
+        engine = dispatcher_of(model).engine
         held += map(weakref.ref, (model, engine.loader, engine._idle[0].arena))
     del model, engine
     gc.collect()

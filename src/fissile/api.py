@@ -1,14 +1,65 @@
-"""The functions that users call."""
+"""`fissile.compile`, the model that it gives, and `fissile.read`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 
+from fissile.dispatch.dispatcher import Dispatcher
 from fissile.formats.load import load, resolve_shapes
+from fissile.formats.source import TensorInfo
 from fissile.ir.graph import Graph
-from fissile.model import Model
+from fissile.ir.types import Array
 from fissile.options import Options
 from fissile.passes.split import Split
+from fissile.plan.report import Report
+
+
+class Model:
+    """Made by `fissile.compile`. It may be run from several threads at once.
+
+    A pickle holds the model, its options and its state. Unpickling compiles it for that machine.
+    """
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def __copy__(self) -> Model:
+        """A copy has a state of its own."""
+        return Model(copy(self._dispatcher))
+
+    def __repr__(self) -> str:
+        return f"<Model from {', '.join(self.inputs) or 'nothing'} to {', '.join(self.outputs)}>"
+
+    @property
+    def inputs(self) -> Mapping[str, TensorInfo]:
+        """By name, in the file's order. A string in a shape is a size that follows each call."""
+        return self._dispatcher.inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorInfo]:
+        """By name, in the file's order."""
+        return self._dispatcher.outputs
+
+    @property
+    def report(self) -> Report:
+        """The plan for the shapes given, or for those last run."""
+        return self._dispatcher.current_plan().report
+
+    def run(
+        self, feeds: Mapping[str, object], out: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        """The outputs by name. Those named in `out` are written into its arrays."""
+        return self._dispatcher.run(feeds, out)
+
+    def reset(self) -> None:
+        """Zeroes the state that a TFLite model keeps between runs."""
+        self._dispatcher.reset()
+
+
+def dispatcher_of(model: Model) -> Dispatcher:
+    """For fissile's own tools and tests: a model's plans and engine, and runs with a `Watch`."""
+    return model._dispatcher
 
 
 def compile(
@@ -36,7 +87,7 @@ def compile(
         tune: Whether to time candidate kernels for the first input size, and cache the winners.
     """
     options = Options.checked(threads, memory, split, devices, hints, precision, tune)
-    return Model(load(source), shapes, options)
+    return Model(Dispatcher(load(source), shapes, options))
 
 
 def read(source: object, shapes: Mapping[str, Iterable[int]] | None = None) -> Graph:

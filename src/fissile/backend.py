@@ -13,15 +13,14 @@ from fissile import api
 from fissile.errors import DeviceError, InputError, UnsupportedError
 from fissile.formats.load import load
 from fissile.ir.types import Array
-from fissile.model import Model
 from fissile.session import listed_outputs
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
 class Prepared(base.BackendRep):
-    def __init__(self, model: Model) -> None:
-        self.model, self._names = model, listed_outputs(model._source)
+    def __init__(self, model: api.Model) -> None:
+        self.model, self._names = model, listed_outputs(api.dispatcher_of(model).source)
         self._outputs = base.namedtupledict("Outputs", self._names)
 
     def run(self, inputs: Any, **options: Any) -> tuple[Array, ...]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
+from fissile.dispatch.dispatcher import Dispatcher
 from fissile.errors import InputError, UnsupportedError
 from fissile.formats.load import load
 from fissile.formats.onnx.read import OnnxSource
 from fissile.formats.source import UNNAMED, Source, TensorInfo
 from fissile.ir.types import Array
-from fissile.model import Model
 from fissile.options import Options
 
 PROVIDER = "CPUExecutionProvider"
@@ -128,13 +128,7 @@ class InferenceSession:
         source = load(path_or_bytes)
         self._inputs = {name: _sized(x, settings._sizes) for name, x in source.inputs.items()}
         self._metadata, self._output_names = _metadata(source), listed_outputs(source)
-        fixed = {
-            name: sizes
-            for name, x in self._inputs.items()
-            if x != source.inputs[name]
-            if len(sizes := [n for n in x.shape if isinstance(n, int)]) == len(x.shape)
-        }
-        self._model = Model(source, fixed if _completes(source, fixed) else None, options)
+        self._dispatcher = Dispatcher(source, _fixed_shapes(source, self._inputs), options)
 
     def run(
         self,
@@ -143,7 +137,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Array]:
         """The outputs named, in that order. With none named, all of them in the file's order."""
-        outputs = self._model.outputs
+        outputs = self._dispatcher.outputs
         if isinstance(output_names, str):
             raise InputError(f"output_names must be a list, such as [{output_names!r}], or None")
         names = [] if output_names is None else list(output_names)
@@ -151,14 +145,14 @@ class InferenceSession:
             if not isinstance(name, str) or name not in outputs:
                 known = ", ".join(map(repr, outputs))
                 raise InputError(f"there is no output {name!r}. The model gives {known}")
-        results = self._model.run(input_feed)
+        results = self._dispatcher.run(input_feed)
         return [results[name] for name in names or self._output_names]
 
     def get_inputs(self) -> list[NodeArg]:
         return [_described(*named) for named in self._inputs.items()]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_described(name, self._model.outputs[name]) for name in self._output_names]
+        return [_described(name, self._dispatcher.outputs[name]) for name in self._output_names]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """None: initializers are compiled in."""
@@ -213,12 +207,16 @@ def _sized(info: TensorInfo, sizes: Mapping[str, int]) -> TensorInfo:
     return replace(info, shape=shape)
 
 
-def _completes(source: Source, fixed: Mapping[str, object]) -> bool:
-    """Whether no input is left with a symbolic size."""
-    return all(
-        name in fixed or (x.ranked and all(isinstance(n, int) for n in x.shape))
-        for name, x in source.inputs.items()
-    )
+def _fixed_shapes(source: Source, inputs: Mapping[str, TensorInfo]) -> dict[str, list[int]] | None:
+    """The shapes that overrides changed. None if a size is still symbolic, and so follows calls."""
+    shapes = {}
+    for name, info in inputs.items():
+        sizes = [size for size in info.shape if isinstance(size, int)]
+        if not info.ranked or len(sizes) < len(info.shape):
+            return None
+        if info != source.inputs[name]:
+            shapes[name] = sizes
+    return shapes
 
 
 def _described(name: str, x: TensorInfo) -> NodeArg:

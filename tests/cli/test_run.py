@@ -10,7 +10,7 @@ from PIL import Image
 import fissile
 from fissile.cli import terminal
 from fissile.cli.files import outputs
-from fissile.model import Model
+from fissile.dispatch.dispatcher import Dispatcher
 from tests.support.answers import assert_same
 from tests.support.files import model_path
 
@@ -94,10 +94,10 @@ def test_npy_files_are_the_memory_of_the_run(cli, network, monkeypatch):
         seen.extend([feeds["image"].base, out["features"]])
         return original(model, feeds, out, watch)
 
-    seen, original = [], Model._run
+    seen, original = [], Dispatcher.run
     expected = fissile.compile(network).run({"image": X})["features"]
     monkeypatch.setattr(outputs, "MAPPED_BYTES", 0)
-    monkeypatch.setattr(Model, "_run", spy)
+    monkeypatch.setattr(Dispatcher, "run", spy)
     np.save("x.npy", X)
     cli("run", network, "x.npy", "-o", "x.npy")
     assert [type(array) for array in seen] == [np.memmap] * 2
@@ -109,7 +109,7 @@ def test_an_interrupted_run_leaves_the_old_file(cli, network, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(outputs, "MAPPED_BYTES", 0)
-    monkeypatch.setattr(Model, "_run", interrupt)
+    monkeypatch.setattr(Dispatcher, "run", interrupt)
     np.save("x.npy", X)
     Path("y.npy").write_text("old")
     cli("run", network, "x.npy", "-o", "y.npy", status=130)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.api import dispatcher_of
 from tests.support.answers import assert_same_outputs
 from tests.support.files import model_path
 from tests.support.onnx_files import run_peer
@@ -35,7 +36,7 @@ def test_later_sizes_share_code_and_weights(name):
     model = fissile.compile(path, threads=2)
     for shape in (first, second):
         model.run(feeds_for(model, shape))
-    loader, weights = model._engine.loader, model._engine.weights
+    loader, weights = dispatcher_of(model).engine.loader, dispatcher_of(model).engine.weights
     functions = len(loader)
     for shape in later:
         feeds, before = feeds_for(model, shape), weights.packed
@@ -50,6 +51,6 @@ def test_batches_of_sentences_share_code_too():
     model = fissile.compile(path, threads=2)
     for shape in ((2, 9), (3, 21)):
         model.run(feeds_for(model, shape))
-    functions, feeds = len(model._engine.loader), feeds_for(model, (5, 14))
+    functions, feeds = len(dispatcher_of(model).engine.loader), feeds_for(model, (5, 14))
     assert_same_outputs(model.run(feeds), run_peer(path, feeds))
-    assert len(model._engine.loader) == functions
+    assert len(dispatcher_of(model).engine.loader) == functions

@@ -8,6 +8,8 @@ from onnx import helper
 from onnx.helper import make_node
 
 import fissile
+from fissile import compiler
+from fissile.api import dispatcher_of
 from fissile.dispatch import routes
 from tests.support.answers import assert_same, assert_same_outputs
 from tests.support.onnx_files import info, make_model, run_peer
@@ -66,13 +68,13 @@ def loop_until(width):
 @pytest.fixture
 def planned(monkeypatch):
     """The graphs that get planned."""
-    graphs, optimise = [], routes.compiler.optimise
+    graphs, optimise = [], compiler.optimise
 
     def spy(graph, *settings):
         graphs.append(graph)
         return optimise(graph, *settings)
 
-    monkeypatch.setattr(routes.compiler, "optimise", spy)
+    monkeypatch.setattr(compiler, "optimise", spy)
     return graphs
 
 
@@ -105,10 +107,10 @@ def test_sizes_from_data_soon_need_no_new_code():
     model = fissile.compile(positives(), threads=1)
     for _ in range(3):
         model.run({"x": normal(4, 96)})
-    functions = len(model._engine.loader)
+    functions = len(dispatcher_of(model).engine.loader)
     sizes = {model.run({"x": normal(4, 96)})["y"].size for _ in range(8)}
     assert len(sizes) > 3
-    assert len(model._engine.loader) == functions
+    assert len(dispatcher_of(model).engine.loader) == functions
 
 
 def test_each_branch_is_planned_once(planned):
@@ -152,7 +154,7 @@ def test_a_long_loop_is_linear_and_takes_one_place_in_the_cache(width, planned, 
         assert_same_outputs(model.run(given), run_peer(file, given))
     count = len(planned)
     assert count < 8
-    guards = max(model._routes._recent.values(), key=len)
+    guards = max(dispatcher_of(model).routes._recent.values(), key=len)
     assert sum(guard.compute.graph.macs for guard in guards) <= 2 * turns * width**2
     for given in calls:
         model.run(given)
@@ -166,7 +168,7 @@ def test_the_least_recently_used_plan_goes(planned, monkeypatch):
     for rows in (2, 3, 1, 4, 1, 3, 2):
         model.run({"x": normal(rows, 4)})
     assert [graph.inputs[0].shape[0] for graph in planned] == [1, 2, 3, 4, 2]
-    assert len(model._routes) == 3
+    assert len(dispatcher_of(model).routes) == 3
 
 
 def test_a_model_that_cannot_take_a_leading_size_of_one_waits_for_its_input():

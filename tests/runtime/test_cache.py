@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.api import dispatcher_of
 from fissile.runtime import cache, loader
 from fissile.runtime.cache import Cache
 
@@ -17,7 +18,7 @@ def compiled_functions():
     b = fissile.Builder()
     model = fissile.compile(b.build(b.relu(b.input("x", (3, 4)))), threads=1)
     np.testing.assert_array_equal(model.run(X)["output"], np.maximum(X["x"], 0))
-    return model._engine.loader.compiled
+    return dispatcher_of(model).engine.loader.compiled
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.api import dispatcher_of
 from fissile.ir.interpret import interpret
 from fissile.runtime.trace import as_trace
 from fissile.runtime.watch import Watch
@@ -40,7 +41,7 @@ def test_branches_and_pieces_run_at_the_same_time(monkeypatch, options):
     plug_in(monkeypatch, Card)
     (graph, feeds), watch = branches(), Watch()
     model = fissile.compile(graph, devices=["reference"], **options)
-    assert_same_outputs(model._run(feeds, None, watch), interpret(graph, feeds))
+    assert_same_outputs(dispatcher_of(model).run(feeds, None, watch), interpret(graph, feeds))
     events = json.loads(as_trace(watch))["traceEvents"]
     one, other = (e for e in events if e.get("cat") == "segment" and "card" in e["name"])
     assert one["tid"] != other["tid"]

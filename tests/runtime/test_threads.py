@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.api import dispatcher_of
 from fissile.runtime import pool
 from fissile.runtime.watch import Watch
 from tests.support.graphs import feeds_for
@@ -36,8 +37,8 @@ def test_idle_workers_sleep_and_wake_again():
     model, feeds = blur(48, threads=3)
     assert max(group.workers for group in program_of(model).groups) == 3
     first = model.run(feeds)["output"]
-    workspace = model._engine.borrow()
-    model._engine.release(workspace)
+    workspace = dispatcher_of(model).engine.borrow()
+    dispatcher_of(model).engine.release(workspace)
     for _ in range(20):
         assert eventually(lambda: workspace.pool.sleeping == 2)
         np.testing.assert_array_equal(model.run(feeds)["output"], first)
@@ -78,7 +79,7 @@ def test_a_long_run_shows_progress_and_can_be_stopped():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        model._run(feeds, out, Watch(interrupt))
+        dispatcher_of(model).run(feeds, out, Watch(interrupt))
     assert 0 <= shares[0] < 1
     assert np.isnan(out["output"]).any()
     assert not np.isnan(model.run(feeds, out)["output"]).any()

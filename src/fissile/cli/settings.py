@@ -14,9 +14,10 @@ import typer
 from fissile.errors import InputError
 
 if TYPE_CHECKING:
+    from fissile.dispatch.dispatcher import Dispatcher
     from fissile.formats.source import Source
     from fissile.ir.types import Shape
-    from fissile.model import Model
+    from fissile.options import Options
 
 Command: TypeAlias = Callable[..., None]
 
@@ -90,11 +91,16 @@ class Settings:
             "tune": self.tune,
         }
 
-    def compile(self, source: Source, shapes: Mapping[str, Shape] | None = None) -> Model:
-        """For `shapes`, or else for those of `--shape`."""
-        from fissile.api import compile
+    def options(self) -> Options:
+        from fissile.options import Options
 
-        return compile(source, self.shapes(source) if shapes is None else shapes, **self.keywords())
+        return Options.checked(**self.keywords())
+
+    def compile(self, source: Source, shapes: Mapping[str, Shape] | None = None) -> Dispatcher:
+        """For `shapes`, or else for those of `--shape`."""
+        from fissile.dispatch.dispatcher import Dispatcher
+
+        return Dispatcher(source, self.shapes(source) if shapes is None else shapes, self.options())
 
 
 def parse_sizes(text: str, option: str, example: str) -> Shape:

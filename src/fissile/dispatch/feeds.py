@@ -78,15 +78,9 @@ def take_outputs(
         if name not in types:
             raise InputError(f"there is no output {name!r}. The model gives {_names(types)}")
         wanted = types[name]
-        if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (
-            wanted.shape,
-            wanted.dtype,
-        ):
-            came = (
-                TensorType(array.shape, array.dtype)
-                if isinstance(array, np.ndarray)
-                else type(array).__name__
-            )
+        is_array = isinstance(array, np.ndarray)
+        if not is_array or array.shape != wanted.shape or array.dtype != wanted.dtype:
+            came = TensorType(array.shape, array.dtype) if is_array else type(array).__name__
             raise InputError(f"out[{name!r}] must be an array of {wanted}, but {came} came")
         if not (array.flags.c_contiguous and array.flags.aligned and array.flags.writeable):
             raise InputError(f"out[{name!r}] must be writeable and C-contiguous")
@@ -94,6 +88,12 @@ def take_outputs(
             raise InputError(f"out[{name!r}] shares memory with an input or another output")
         taken[name] = array
     return taken
+
+
+def initial_state(type: TensorType) -> Array:
+    """What a TFLite model's state holds before the first run: real zeros."""
+    zero = type.quantization.zero_point[0] if type.quantization else 0
+    return np.full(type.shape, zero, type.dtype)
 
 
 def _names(names: Mapping[str, object] | Sequence[object]) -> str:

@@ -13,13 +13,12 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fissile import compiler
+from fissile.dispatch.plan import Plan, Symbolic, make_plan
 from fissile.errors import BudgetError
 from fissile.formats.source import Source
 from fissile.ir.fragment import ancestors, fragment, sources, structure
@@ -28,42 +27,23 @@ from fissile.ir.interpret import interpret
 from fissile.ir.types import Array, Shape
 from fissile.options import Options
 from fissile.plan.groups.precedents import Precedents
-from fissile.plan.report import Report, make_report
 from fissile.runtime.engine import Engine
-from fissile.runtime.executable import Executable
-from fissile.runtime.room import new_output
 
 MOST_ROUTES = 256
 _LAST = -1
 _FEW_NODES, _LITTLE_WORK = 16, 4096
 """A guard within both takes NumPy microseconds, and would take a thousand times that to compile."""
 
-Symbolic: TypeAlias = Mapping[str, frozenset[int]]
-"""For tensors by name, the axes whose size may change."""
-
-
-@dataclass
-class Plan:
-    graph: Graph
-    executable: Executable
-
-    @cached_property
-    def report(self) -> Report:
-        return make_report(self.graph, self.executable.program)
-
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = [new_output(*named) for named in self.executable.program.outputs.items()]
-        self.executable.run([*inputs, *outputs])
-        return outputs
-
 
 @dataclass
 class _Interpreted:
+    """Stands in for the plan of a tiny guard."""
+
     graph: Graph
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array]) -> dict[str, Array]:
         feeds = {x.name: array for x, array in zip(self.graph.inputs, inputs, strict=True)}
-        return [np.array(x, order="C") for x in interpret(self.graph, feeds).values()]
+        return {name: np.array(x, order="C") for name, x in interpret(self.graph, feeds).items()}
 
 
 @dataclass(eq=False)
@@ -73,6 +53,11 @@ class _Guard:
     reads: Sequence[int]
     """Positions in the list of the call's inputs and of all that earlier guards gave."""
     following: _Legs = field(default_factory=WeakValueDictionary)
+    """By the bytes of the answer."""
+
+    def run(self, held: Sequence[Array]) -> _Passed:
+        results = self.compute.run([held[at] for at in self.reads])
+        return _Passed(self, list(results.values()))
 
 
 @dataclass(eq=False)
@@ -89,8 +74,15 @@ class _Passed(NamedTuple):
     guard: _Guard
     results: list[Array]
 
+    @property
+    def key(self) -> bytes:
+        """Of the next leg, in `guard.following`."""
+        return self.results[0].tobytes()
+
 
 class Routes:
+    """The routes that one model's recent calls took."""
+
     def __init__(self, source: Source, options: Options, engine: Engine) -> None:
         self._source, self._options, self._engine = source, options, engine
         # Only `_recent` keeps legs and plans alive.
@@ -125,9 +117,9 @@ class Routes:
         leg, held = self._starts.get(tuple([x.shape for x in inputs])), list(inputs)
         trail: list[_Passed] = []
         while isinstance(leg, _Guard):
-            trail.append(_Passed(leg, leg.compute([held[at] for at in leg.reads])))
+            trail.append(leg.run(held))
             held += trail[-1].results
-            leg = leg.following.get(_fingerprint(trail[-1].results[0]))
+            leg = leg.following.get(trail[-1].key)
         if leg is None:
             with self._lock, _collector_paused():
                 leg, held = self._trace(inputs, trail, check(inputs))
@@ -158,11 +150,11 @@ class Routes:
                 if not isinstance(guard, _Guard):
                     with _budget_depends_on_data():
                         guard = _Guard(self._guard(graph, passed), reads)
-                trail.append(_Passed(guard, guard.compute([held[at] for at in reads])))
+                trail.append(guard.run(held))
             guard, results = trail[passed]
             legs[key] = guard
             held.extend(results)
-            legs, key, passed = guard.following, _fingerprint(results[0]), passed + 1
+            legs, key, passed = guard.following, trail[passed].key, passed + 1
             return results[0]
 
         graph = self._source.trace(dict(zip(self._source.inputs, shapes, strict=True)), resolve)
@@ -188,21 +180,9 @@ class Routes:
         return plan
 
     def _plan(self, graph: Graph, options: Options, leg: int = _LAST) -> Plan:
-        machine, history = self._engine.machine, self._histories[leg]
-        if options.sharing:
-            from fissile.tuning.sharing import settle
-
-            options = settle(graph, options, self._engine)
-        if options.tune and not self._symbolic and leg == _LAST:  # later sizes share general code
-            from fissile.tuning.kernels import tune
-
-            options = tune(graph, options, self._engine)
-        graph = compiler.optimise(graph, options, machine)
-        changing = history.changing(graph)
-        for name, axes in self._symbolic.items():
-            changing[name] = changing.get(name, frozenset()) | axes
-        program = compiler.plan(graph, options, machine, changing, history)
-        return Plan(graph, Executable(program, self._engine))
+        if self._symbolic or leg != _LAST:  # later sizes share general code; guards are small
+            options = replace(options, tune=False)
+        return make_plan(graph, options, self._engine, self._symbolic, self._histories[leg])
 
 
 class _Cutter:
@@ -215,6 +195,7 @@ class _Cutter:
         self._computed: set[Node] = set()
 
     def guard(self, value: Value, is_wanted: Callable[[Value], bool]) -> tuple[Graph, list[int]]:
+        """The leg that computes `value` and what is wanted later, and the positions it reads."""
         nodes = ancestors([value], self._held)
         # A loop's states are wanted too, which shows when they have to be computed a second time.
         again = self._computed.intersection(nodes)
@@ -228,6 +209,7 @@ class _Cutter:
         return leg
 
     def rest(self, graph: Graph) -> tuple[Graph, list[int]]:
+        """The last leg: what no guard has handed on."""
         return self._leg(ancestors(graph.outputs.values(), self._held), graph.outputs)
 
     def _leg(self, nodes: Sequence[Node], outputs: Mapping[str, Value]) -> tuple[Graph, list[int]]:
@@ -260,7 +242,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _fingerprint(answer: Array) -> Hashable:
-    return answer.tobytes()

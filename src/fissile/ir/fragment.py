@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 
 from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.op import Op
 
 
 def ancestors(values: Iterable[Value], given: Container[Value] = ()) -> list[Node]:
@@ -43,12 +44,12 @@ def fragment(nodes: Sequence[Node], outputs: Mapping[str, Value]) -> Graph:
     return Graph(inputs, tuple(copies), {name: new.get(x, x) for name, x in outputs.items()})
 
 
-def structure(graph: Graph) -> Hashable:
-    """Equal for graphs that differ in nothing but the names of their tensors."""
+def structure(graph: Graph, op_key: Callable[[Op], Hashable] = lambda op: op) -> Hashable:
+    """Equal for graphs that differ only in their tensors' names, and in what `op_key` omits."""
     numbers = {x: i for i, x in enumerate((*graph.inputs, *(n.output for n in graph.nodes)))}
 
     def known_as(values: Iterable[Value]) -> Hashable:
         return tuple((x.constant.key, x.type) if x.constant else numbers[x] for x in values)
 
-    work = tuple((n.op, n.names, n.device, known_as(n.inputs)) for n in graph.nodes)
+    work = tuple((op_key(n.op), n.names, n.device, known_as(n.inputs)) for n in graph.nodes)
     return tuple(x.type for x in graph.inputs), work, known_as(graph.outputs.values())

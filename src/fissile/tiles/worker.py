@@ -11,18 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fissile import compiler
 from fissile.dispatch.feeds import take_inputs
-from fissile.dispatch.routes import Plan
+from fissile.dispatch.plan import Plan, make_plan
 from fissile.formats.source import GraphSource
 from fissile.ir.access import Region, index
-from fissile.ir.graph import Graph, Value
+from fissile.ir.fragment import structure
+from fissile.ir.graph import Graph
 from fissile.ir.op import Op
 from fissile.ir.types import Array, DType
 from fissile.ops.resize import Sampling
 from fissile.options import Options
 from fissile.runtime.engine import Engine
-from fissile.runtime.executable import Executable
 from fissile.targets.cpu.machine import host
 from fissile.tiles.grid import cropper_for
 from fissile.tiles.parcel import unpack
@@ -63,28 +62,18 @@ class TileModel:
     def run(self, wanted: Mapping[str, Region], parts: Sequence[Array]) -> dict[str, Array]:
         """`parts` hold the regions that the cropper says these outputs read."""
         plan = self._plan(self._cropper.crop(wanted))
-        inputs = [take_inputs(part, self._declared)[0] for part in parts]
-        return dict(zip(plan.executable.program.outputs, plan(inputs), strict=True))
+        return plan.run([take_inputs(part, self._declared)[0] for part in parts])
 
     def _plan(self, graph: Graph) -> Plan:
-        key = _signature(graph)
+        key = structure(graph, _placeless), tuple(graph.outputs)
         with self._planning:
             if key not in self.plans:
-                self.plans[key] = self._compile(graph)
+                symbolic = {x.name: self._axes for x in graph.inputs}
+                self.plans[key] = make_plan(graph, self._options, self.engine, symbolic)
                 if len(self.plans) > KEPT_PLANS:
                     self.plans.popitem(last=False)
             self.plans.move_to_end(key)
             return self.plans[key]
-
-    def _compile(self, graph: Graph) -> Plan:
-        options, machine = self._options, self.engine.machine
-        if options.sharing:
-            from fissile.tuning.sharing import settle
-
-            options = settle(graph, options, self.engine)
-        graph = compiler.optimise(graph, options, machine)
-        program = compiler.plan(graph, options, machine, {x.name: self._axes for x in graph.inputs})
-        return Plan(graph, Executable(program, self.engine))
 
 
 @lru_cache(KEPT_MODELS)
@@ -115,20 +104,6 @@ def run_from_pieces(
 def cut_piece(chunk: Array, region: Region) -> Array:
     """A copy, so that a thin strip does not keep its chunk alive."""
     return np.array(chunk[index(region)])
-
-
-def _signature(graph: Graph) -> Hashable:
-    """Equal for graphs that compute the same function."""
-    positions = {x: i for i, x in enumerate((*graph.inputs, *(n.output for n in graph.nodes)))}
-
-    def identity(x: Value) -> Hashable:
-        return positions[x] if x.constant is None else (x.constant.key, x.type)
-
-    return (
-        tuple(x.type for x in graph.inputs),
-        tuple((_placeless(n.op), n.device, *map(identity, n.inputs)) for n in graph.nodes),
-        tuple((name, identity(x)) for name, x in graph.outputs.items()),
-    )
 
 
 def _placeless(part: object) -> Hashable:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.api import dispatcher_of
 from fissile.ir.interpret import interpret
 from fissile.plan.emit.handoff import _place
 from fissile.plan.program import Space
@@ -51,7 +52,7 @@ def check(graph, feeds, **options):
     model, expected = fissile.compile(graph, **options), interpret(graph, feeds)
     for _ in range(2):
         assert_same_outputs(model.run(feeds), expected)
-    program = model._latest.executable.program
+    program = dispatcher_of(model).current_plan().program
     masks = [bytes_touched(program, groups) for _, groups in program.segments()]
     pairs = unordered_pairs(program)
     for i, j in pairs:
@@ -97,7 +98,7 @@ def test_neither_piece_waits_for_the_others_next_layer():
     for stride in (1, 2, 2, 2):
         x = b.conv(x, rng.normal(size=(64, 64, 3, 3)).astype("f4"), stride=stride, padding=1)
     model = fissile.compile(b.build(x), split="h:1@card,1@card:1", devices=["reference"])
-    program = model._latest.executable.program
+    program = dispatcher_of(model).current_plan().program
     assert len(model.report.cuts) > 1
     waves = {}
     for group in program.groups:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.api import dispatcher_of
 from fissile.ir.interpret import interpret
 from fissile.targets.cpu.narrow import narrowed
 from tests.support.answers import assert_same
@@ -18,6 +19,10 @@ LAYERS = {
     "pointwise": ((1, 2000, 3, 5), (10, 2000, 1, 1), lambda b, x, w: b.conv(x, w)),
     "winograd": ((1, 48, 20, 20), (43, 48, 3, 3), lambda b, x, w: b.conv(x, w)),
 }
+
+
+def packed_bytes(model):
+    return dispatcher_of(model).engine.weights.packed
 
 
 def layer(name, rounded):
@@ -38,7 +43,7 @@ def test_weights_that_bf16_holds_lose_nothing(name, isa, monkeypatch):
     graph, feeds = layer(name, rounded=True)
     model, full = (fissile.compile(graph, threads=2, precision=p) for p in ("bf16", "f32"))
     assert_same(run_poisoned(model, feeds)["output"], interpret(graph, feeds)["output"])
-    assert model._engine.weights.packed <= full._engine.weights.packed / 2 + 64
+    assert packed_bytes(model) <= packed_bytes(full) / 2 + 64
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -60,7 +65,7 @@ def test_rounding_keeps_what_is_finite_and_what_is_not():
 def test_real_models_keep_their_answers_in_half_the_weights(name):
     path = model_path(f"{name}.onnx")
     model, full = (fissile.compile(path, threads=1, precision=p) for p in ("bf16", "f32"))
-    shapes = {x.name: x.shape for x in model._current().graph.inputs}
+    shapes = {x.name: x.shape for x in dispatcher_of(model).current_plan().graph.inputs}
     feeds = {name: RANDOM.uniform(size=shape).astype("f") for name, shape in shapes.items()}
     assert error(model.run(feeds), full.run(feeds)) < 2e-2
-    assert model._engine.weights.packed < 0.55 * full._engine.weights.packed
+    assert packed_bytes(model) < 0.55 * packed_bytes(full)

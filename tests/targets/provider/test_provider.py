@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.api import dispatcher_of
 from fissile.ir.interpret import interpret
 from tests.support.answers import assert_same_outputs
 from tests.support.devices import targets_of
@@ -20,7 +21,7 @@ def check(graph, feeds, **options):
 def test_a_whole_model_is_one_subgraph(seed):
     model = check(*random_graph(seed), devices=["provider:CPU"])
     assert targets_of(model) == {"provider:CPU"}
-    assert len(model._latest.executable.program.handoffs) == 1
+    assert len(dispatcher_of(model).current_plan().program.handoffs) == 1
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -19,7 +19,7 @@ from fissile.sizes import format_size
 if TYPE_CHECKING:
     from fissile.cli.measure.contest import Contest
     from fissile.cli.measure.profile import Profile
-    from fissile.model import Model
+    from fissile.dispatch.dispatcher import Dispatcher
 
 
 @takes()
@@ -47,23 +47,23 @@ def bench(
     from fissile.cli.measure import profile as profiling
     from fissile.cli.measure.contest import hold_contest, parse_peers
     from fissile.formats.load import load
-    from fissile.options import Options
     from fissile.system import processor_name
 
     if not isfinite(seconds):
         raise InputError(f"--seconds is {seconds}; it must be a finite number")
-    peers, threads = parse_peers(against), Options.checked(**settings.keywords()).threads
+    peers, threads = parse_peers(against), settings.options().threads
     path = locate(model)
     source = load(path)
     feeds = given_or_random(files, source, settings.shapes(source))
     keywords = {**settings.keywords(), "threads": threads}
     contest = hold_contest(path, feeds.arrays, keywords, peers, seconds)
-    if trace is not None:
-        _write_trace(trace, settings.compile(source, feeds.shapes), feeds.arrays)
     steps = None
-    if profile:
+    if trace is not None or profile:
         compiled = settings.compile(source, feeds.shapes)
-        steps = profiling.profile(compiled, feeds.arrays, threads, seconds / 2)
+        if trace is not None:
+            _write_trace(trace, compiled, feeds.arrays)
+        if profile:
+            steps = profiling.profile(compiled, feeds.arrays, seconds / 2)
     if json:
         figures = {"processor": processor_name(), "threads": threads, **_as_data(contest)}
         say_json(figures | ({"profile": asdict(steps)} if steps else {}))
@@ -74,14 +74,14 @@ def bench(
     _say_contest(contest)
 
 
-def _write_trace(path: Path, model: Model, feeds: object) -> None:
+def _write_trace(path: Path, model: Dispatcher, feeds: object) -> None:
     from fissile.formats.atomic import write_atomically
     from fissile.runtime.trace import as_trace
     from fissile.runtime.watch import Watch
 
     watch = Watch()
     for _ in range(2):  # the first run touches memory, and some drivers compile in it
-        model._run(feeds, None, watch)
+        model.run(feeds, watch=watch)
     write_atomically(path, as_trace(watch).encode())
 
 

@@ -39,11 +39,10 @@ def build(
 ) -> None:
     """Write a C header and an object file, for one thread unless --threads says."""
     from fissile import api, building
-    from fissile.options import Options
 
     if settings.threads is None:
         settings = replace(settings, threads=1)
-    options = Options.checked(**settings.keywords())
+    options = settings.options()
     source = open_model(model)
     graph = api.read(source, settings.shapes(source))
     built = building.build(graph, target, options, name, stream_input)

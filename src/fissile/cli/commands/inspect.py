@@ -50,15 +50,15 @@ def inspect(
         return
     if files:
         feeds = read_feeds(files, source, settings.shapes(source))
-        plan = settings.compile(source, feeds.shapes)._plan_for(feeds.arrays)
+        plan = settings.compile(source, feeds.shapes).plan_for(feeds.arrays)
     else:
-        plan = settings.compile(source)._current()
+        plan = settings.compile(source).current_plan()
     if json:
         say_json(asdict(plan.report))
     elif graph or dot:
         say(plan.graph.to_dot().rstrip() if dot else str(plan.graph))
     else:
-        say_plan(plan.executable.program, plan.report)
+        say_plan(plan.program, plan.report)
 
 
 def _write_page(
@@ -79,10 +79,10 @@ def _write_page(
         feeds = given_or_random(files, source, shapes) if files or timed else None
         shapes = feeds.shapes if feeds else resolve_shapes(source, shapes)
         model, arrays = settings.compile(source, shapes), feeds.arrays if feeds else None
-        plan = model._current() if arrays is None else model._plan_for(arrays)
-        threads, times = model._options.threads, None
+        plan = model.current_plan() if arrays is None else model.plan_for(arrays)
+        threads, times = model.options.threads, None
         if timed and arrays is not None:
-            times = profile(model, arrays, threads, _PROFILE_SECONDS)
+            times = profile(model, arrays, _PROFILE_SECONDS)
         with progress_bar("planning other budgets") as progress:
             choices = list_choices(model, shapes, arrays, progress)
         facts = [processor_name(), f"{threads} thread{'s' * (threads > 1)}", *_typed(settings)]

@@ -96,7 +96,7 @@ def run(
         if feeds.style is None and (asked != Style() or fit) and not saved.has_images:
             raise InputError("the options for images were given, but no file is an image")
         compiled = settings.compile(source, feeds.shapes)
-        types = compiled._plan_for(feeds.arrays).executable.program.outputs
+        types = compiled.plan_for(feeds.arrays).program.outputs
         infos = {
             name: replace(info, shape=types[name].shape) for name, info in source.outputs.items()
         }
@@ -104,7 +104,7 @@ def run(
         fitted = {name: names and fit_labels(names, count) for name, count in ranked.items()}
         out = saved.prepare(types, style)
         with progress_bar("running") as advance:
-            results = compiled._run(feeds.arrays, out, Watch(advance) if advance else None)
+            results = compiled.run(feeds.arrays, out, Watch(advance) if advance else None)
         saved.save(results, style)
     _say_summary(results, with_values=not output and not ranked)
     for name in ranked:

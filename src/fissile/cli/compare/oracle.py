@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
-
 from fissile.cli.compare.difference import Difference, difference
 from fissile.cli.settings import Settings
+from fissile.dispatch.feeds import initial_state
 from fissile.errors import BudgetError
 from fissile.formats.source import GraphSource, Source
 from fissile.ir.fragment import ancestors, fragment
@@ -33,11 +32,7 @@ class Oracle:
         return interpret(part, self._with_states(part))["value"]
 
     def _with_states(self, graph: Graph) -> dict[str, Array]:
-        states = {
-            x.name: np.full(x.shape, q.zero_point[0] if (q := x.type.quantization) else 0, x.dtype)
-            for x in graph.inputs
-            if x.name not in self._feeds
-        }
+        states = {x.name: initial_state(x.type) for x in graph.inputs if x.name not in self._feeds}
         return {**self._feeds, **states}
 
     def outputs(self) -> dict[str, Array]:

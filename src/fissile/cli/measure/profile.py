@@ -10,9 +10,9 @@ from statistics import median
 import numpy as np
 
 from fissile.cli.measure.engines import Arrays
+from fissile.dispatch.dispatcher import Dispatcher
 from fissile.ir.graph import Node
 from fissile.ir.types import FLOAT32, TensorType
-from fissile.model import Model
 from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader
 from fissile.runtime.watch import Watch
@@ -45,17 +45,17 @@ class Profile:
     steps: tuple[StepTime, ...]
 
 
-def profile(model: Model, feeds: Arrays, threads: int, seconds: float) -> Profile:
+def profile(model: Dispatcher, feeds: Arrays, seconds: float) -> Profile:
     """Each step's median over the runs that fit in `seconds`."""
     watch = Watch()
     runs: list[dict[Node, float]] = []
-    model._run(feeds, None, watch)
+    model.run(feeds, watch=watch)
     deadline = time.perf_counter() + seconds
     while not runs or (time.perf_counter() < deadline and len(runs) < _MOST_RUNS):
-        model._run(feeds, None, watch)
+        model.run(feeds, watch=watch)
         runs.append(watch.seconds)
-    peak, steps = multiply_add_peak(host()) * threads, []
-    for number, group in enumerate(model._current().executable.program.groups, 1):
+    peak, steps = multiply_add_peak(host()) * model.options.threads, []
+    for number, group in enumerate(model.current_plan().program.groups, 1):
         for stage in group.stages:
             if (offer := stage.pace.offer) is not None:
                 node, taken = stage.node, median(run.get(stage.node, 0) for run in runs)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from fissile import compiler
+from fissile.dispatch.dispatcher import Dispatcher
 from fissile.formats.source import NeedsData, Source
 from fissile.ir.graph import Graph
 from fissile.ir.types import Array, Shape
-from fissile.model import Model
 from fissile.options import Options
 from fissile.plan.program import Program
 from fissile.sizes import LEAST, format_size, parse_budget
@@ -42,24 +42,22 @@ def _choice(memory: str | None, graph: Graph, arena_bytes: int, macs: list[list[
 
 
 def list_choices(
-    model: Model,
+    model: Dispatcher,
     shapes: Mapping[str, Shape],
     feeds: Mapping[str, Array] | None,
     progress: Callable[[float], None] | None = None,
 ) -> list[Choice]:
     """From the least arena up. `model` has planned for `shapes`, or for `feeds`."""
-    own, options = model._current(), model._options
+    own, options = model.current_plan(), model.options
 
     # Passes ask only whether there is a budget. Shares that were timed stay as they are.
     other = replace(options, memory=LEAST if options.memory is None else None)
-    twin = own.graph if options.sharing else _optimised(model._source, shapes, feeds, other)
+    twin = own.graph if options.sharing else _optimised(model.source, shapes, feeds, other)
     if options.memory is None:
-        frugal, quickest = twin, describe_choice(None, own.graph, own.executable.program)
+        frugal, quickest = twin, describe_choice(None, own.graph, own.program)
     else:
-        frugal, quickest = (
-            own.graph,
-            describe_choice(None, twin, compiler.plan(twin, other, host())),
-        )
+        frugal = own.graph
+        quickest = describe_choice(None, twin, compiler.plan(twin, other, host()))
     survey = compiler.survey(frugal, options, host())
 
     def choice(memory: str) -> Choice:
@@ -87,4 +85,4 @@ def _optimised(
     try:
         return compiler.optimise(source.trace(shapes), options, host())
     except NeedsData:  # only a run tells which graph it is
-        return Model(source, shapes, options)._plan_for(feeds).graph
+        return Dispatcher(source, shapes, options).plan_for(feeds).graph
