@@ -133,6 +133,9 @@ def _placing(
         # An image's tiles do not depend on its batch.
         fixed = not variable or (variable == {0} and node.output.rank > 3)
         placement = placers[fixed].place(node, choices)
+        if options.remarks:
+            reasons = filter(None, (placement.reason, *options.remarks))
+            placement = replace(placement, reason="; ".join(reasons))
         return _as_tuned(node, placement, options, machine) if fixed else placement
 
     return placed

@@ -36,12 +36,15 @@ class Options:
     devices: tuple[str, ...] = (CPU,)
     hints: Mapping[str, str] = field(default_factory=dict)
     recompute: bool = True
+    """Whether a plan may save memory by computing halos twice."""
     sharing: tuple[str, ...] = ()
     """The devices among which `split="auto"` has yet to share the work."""
     precision: str = "f32"
     tune: bool = False
     """Whether `tuned` has yet to be measured."""
     tuned: Tuned = field(default_factory=Tuned)
+    remarks: tuple[str, ...] = ()
+    """What was asked for but could not be done. They are added to the reason of each step."""
 
     @property
     def named_devices(self) -> list[str]:

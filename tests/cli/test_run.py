@@ -212,8 +212,9 @@ def test_a_classifier_names_its_best_classes(cli, labels):
     Path("labels").write_text(labels)
     lines = cli("run", "colour.onnx", "in.jpg", "--labels", "labels", "--top", 2).out.splitlines()
     assert [line.split()[::3] for line in lines[-2:]] == [["2", "blue"], ["1", "green"]]
-    Path("labels").write_text("red\ngreen")
-    assert "2 labels" in cli("run", "colour.onnx", "in.jpg", "--labels", "labels", status=2).err
+    for text, said in (("red\ngreen", "2 labels"), ("", "0 labels")):
+        Path("labels").write_text(text)
+        assert said in cli("run", "colour.onnx", "in.jpg", "--labels", "labels", status=2).err
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`split="auto"`, on devices whose times are made up, so that no test depends on a clock."""
 
 import numpy as np
+import onnx
 import pytest
 
 import fissile
@@ -13,6 +14,13 @@ from tests.support.devices import Card, plug_in
 from tests.support.graphs import feeds_for
 
 DEVICES = ["reference", "card"]
+LOOKUP_FROM_A_HUNDRED = onnx.parser.parse_model("""
+    <ir_version: 9, opset_import: ["": 18]>
+    lookup (int64[1] id) => (float[1] y) <int64 first = {100}, float[2] table = {5, 7}> {
+        index = Sub(id, first)
+        y = Gather(table, index)
+    }
+""")
 
 
 def network():
@@ -115,3 +123,17 @@ def test_one_device_has_nothing_to_share():
 def test_a_file_cannot_be_cut_by_timing():
     with pytest.raises(fissile.UnsupportedError, match="auto"):
         fissile.rewrite(network(), split="auto")
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [({"split": "auto", "devices": ["cpu", "reference"]}, "auto"), ({"tune": True}, "tune")],
+)
+def test_the_report_says_when_a_model_could_not_be_timed(monkeypatch, options, said):
+    monkeypatch.setenv("FISSILE_CACHE", "off")
+    model = fissile.compile(LOOKUP_FROM_A_HUNDRED, **options)
+    assert model.run({"id": np.array([101])})["y"].tolist() == [7]
+    assert model.report.steps
+    for step in model.report.steps:
+        assert said in step.reason
+        assert "made-up input" in step.reason

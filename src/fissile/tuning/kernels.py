@@ -20,11 +20,9 @@ from fissile.runtime.engine import Engine
 from fissile.runtime.watch import Watch
 from fissile.targets.cpu.target import CPU
 from fissile.targets.registry import Setting, open_target
-from fissile.tuning.sharing import fingerprint
-from fissile.tuning.trial import Trial, race
+from fissile.tuning.fingerprint import fingerprint
+from fissile.tuning.trial import MARGIN, Trial, race, untimed
 
-MARGIN = 0.97
-"""A candidate must be this much quicker, or the timer's noise could have chosen it."""
 MOST_CANDIDATES, RUNS = 5, 12
 CACHE_SCALES = (0.25, 0.5, 2.0)
 
@@ -38,8 +36,8 @@ def tune(graph: Graph, options: Options, engine: Engine) -> Options:
         return replace(plain, tuned=Tuned(scale, {k: tuple(v) for k, v in kernels.items()}))
     try:
         best = _search(graph, plain, engine)
-    except InputError:  # made-up inputs do not suit the model, so it cannot be timed
-        return plain
+    except InputError as error:
+        return untimed(plain, "tune=True", error)
     engine.cache.put(key, json.dumps([best.tuned.cache_scale, best.tuned.kernels]).encode())
     return best
 

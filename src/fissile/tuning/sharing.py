@@ -1,12 +1,11 @@
-"""Tries each device alone, then splits in proportion to their speeds, and keeps what wins."""
+"""`split="auto"`: times each device alone, then splits in proportion to their speeds."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from importlib import metadata
 from typing import TypeAlias
 
 from fissile import compiler
@@ -15,20 +14,22 @@ from fissile.ir.graph import Graph
 from fissile.options import Options
 from fissile.passes.split import Split
 from fissile.runtime.engine import Engine
-from fissile.system import usable_cores
-from fissile.targets.registry import Setting, open_target
+from fissile.tuning.fingerprint import fingerprint
 from fissile.tuning.stretches import Stretch, find_stretches, first_axis
-from fissile.tuning.trial import Timing, Trial, race
+from fissile.tuning.trial import MARGIN, Timing, Trial, race, untimed
 
 LEAST_GAIN = 3e-4
 """Seconds. Handing work to another device and waiting for it would use up anything less."""
 LEAST_SHARE = 0.03
-MARGIN = 0.97
-"""Sharing must be this much quicker, or the timer's noise could have chosen it."""
+MOST_CORRECTIONS = 2
+NEAR = 1.5
+"""A device alone joins the last race if it takes at most this times the quickest one's time."""
 IMAGE_AXES, CHANNEL_AXES = ("n", "h", "w"), ("cout", "cin")
 
 Splits: TypeAlias = dict[int, Split]
 """By the number of the stretch."""
+Alone: TypeAlias = Mapping[str, Sequence[Timing]]
+"""By device: each stretch's time when that device runs the whole model."""
 
 
 def settle(graph: Graph, options: Options, engine: Engine) -> Options:
@@ -43,27 +44,11 @@ def settle(graph: Graph, options: Options, engine: Engine) -> Options:
     try:
         # With an engine of its own, the largest trial's arena does not stay with the model.
         best = _Search(graph, plain, devices, Engine(engine.machine, engine.threads)).best()
-    except InputError:  # made-up inputs do not suit the model, so it cannot be timed
-        return plain
+    except InputError as error:
+        return untimed(plain, 'split="auto"', error)
     fields = [(cut.axis, cut.shares, cut.devices, cut.nodes) for cut in best.splits]
     engine.cache.put(key, json.dumps([best.devices[0], fields]).encode())
     return best
-
-
-def _version() -> str:
-    try:
-        return metadata.version("fissile")
-    except metadata.PackageNotFoundError:
-        return ""
-
-
-def fingerprint(graph: Graph, options: Options, engine: Engine) -> str:
-    """Of all that a measured time depends on."""
-    nodes = [(node.names, node.op, *map(str, node.types)) for node in graph.nodes]
-    targets = (open_target(name, Setting(engine.machine)) for name in options.sharing)
-    devices = [(target.description, target.transfer_cycles(2**20)) for target in targets]
-    facts = (_version(), engine.machine, usable_cores(), devices, options, nodes)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 class _Search:
@@ -96,32 +81,40 @@ class _Search:
         alone = {name: trial.timings(self._stretches) for name, trial in singles.items()}
         totals = {name: sum(t.seconds for t in timings) for name, timings in alone.items()}
         home = min(totals, key=totals.__getitem__)
-        finalists = [trial for name, trial in singles.items() if totals[name] <= 1.5 * totals[home]]
-        del singles
-        winners: dict[int, tuple[float, Split]] = {}
-        for axes in (IMAGE_AXES, CHANNEL_AXES):
-            splits = self._proposed(axes, alone, home)
-            for _ in range(3):
-                timings = self._timed(home, splits)
-                for number, timing in timings.items():
-                    to_beat = MARGIN * alone[home][number].seconds
-                    if timing.seconds < winners.get(number, (to_beat,))[0]:
-                        winners[number] = timing.seconds, splits[number]
-                splits = {
-                    number: _balanced(splits[number], timing)
-                    for number, timing in timings.items()
-                    if _may_improve(timing, alone[home][number].seconds)
-                }
-        if winners:
-            try:
-                finalists.append(self._trial(home, {i: cut for i, (_, cut) in winners.items()}))
-            except BudgetError:
-                winners = {}
+        finalists = [
+            trial for name, trial in singles.items() if totals[name] <= NEAR * totals[home]
+        ]
+        del singles  # frees the slower devices' plans
+        shared = None
+        if splits := self._winning_splits(alone, home):
+            with suppress(BudgetError):
+                shared = self._trial(home, splits)
+                finalists.append(shared)
         if len(finalists) == 1:
             return finalists[0].options
         times = race(finalists)
-        times[-1] /= MARGIN if winners else 1
+        if shared is not None:
+            times[-1] /= MARGIN
         return finalists[times.index(min(times))].options
+
+    def _winning_splits(self, alone: Alone, home: str) -> Splits:
+        """The quickest split of each stretch, where one beats `home` alone."""
+        whole = [timing.seconds for timing in alone[home]]
+        to_beat = [MARGIN * seconds for seconds in whole]
+        winners: Splits = {}
+        for axes in (IMAGE_AXES, CHANNEL_AXES):
+            splits = self._proposed(axes, alone, home)
+            for _ in range(1 + MOST_CORRECTIONS):
+                timings = self._timed(home, splits)
+                for number, timing in timings.items():
+                    if timing.seconds < to_beat[number]:
+                        to_beat[number], winners[number] = timing.seconds, splits[number]
+                splits = {
+                    number: _balanced(splits[number], timing)
+                    for number, timing in timings.items()
+                    if _may_improve(timing, whole[number])
+                }
+        return winners
 
     def _timed(self, home: str, splits: Splits) -> dict[int, Timing]:
         try:
@@ -130,27 +123,21 @@ class _Search:
             return {}
         return {number: timings[number] for number in splits}
 
-    def _proposed(
-        self, axes: Sequence[str], alone: Mapping[str, Sequence[Timing]], home: str
-    ) -> Splits:
+    def _proposed(self, axes: Sequence[str], alone: Alone, home: str) -> Splits:
+        """A split of each stretch that would gain if the devices kept the speeds they had alone."""
         splits = {}
         for number, stretch in enumerate(self._stretches):
             speeds = {name: 1 / max(found[number].seconds, 1e-9) for name, found in alone.items()}
             speeds = {k: v for k, v in speeds.items() if v >= LEAST_SHARE * sum(speeds.values())}
             gain = alone[home][number].seconds - 1 / sum(speeds.values())
-            if (
-                len(speeds) > 1
-                and gain > LEAST_GAIN
-                and (axis := self._axis(stretch, axes, speeds))
-            ):
+            is_promising = len(speeds) > 1 and gain > LEAST_GAIN
+            if is_promising and (axis := self._axis(stretch, axes, len(speeds))):
                 splits[number] = _split(axis, speeds, stretch.names)
         return splits
 
-    def _axis(
-        self, stretch: Stretch, axes: Sequence[str], devices: Mapping[str, float]
-    ) -> str | None:
+    def _axis(self, stretch: Stretch, axes: Sequence[str], pieces: int) -> str | None:
         """A cut of the channels makes the devices meet after each layer, so it is seldom tried."""
-        graph, pieces = self._simple, len(devices)
+        graph = self._simple
         is_needless = axes == CHANNEL_AXES and not stretch.weighty
         if is_needless and first_axis(graph, stretch, IMAGE_AXES, pieces):
             return None

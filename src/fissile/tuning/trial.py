@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fissile import compiler
+from fissile.errors import InputError
 from fissile.ir.graph import Graph
 from fissile.options import Options
 from fissile.runtime.engine import Engine
@@ -20,6 +22,8 @@ from fissile.runtime.watch import Watch
 from fissile.tuning.stretches import Stretch
 
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 40, 0.4
+MARGIN = 0.97
+"""A rival must be this much quicker than the plain plan, or noise could have chosen it."""
 
 
 class Timing(NamedTuple):
@@ -74,6 +78,13 @@ class Trial:
                     busy[found[0]][span.target] += (stop - start) * bool(stage.node.device)
         ends = list(accumulate(ends, max))
         return [Timing(ends[i + 1] - ends[i], dict(own)) for i, own in enumerate(busy)]
+
+
+def untimed(options: Options, request: str, error: InputError) -> Options:
+    """Made-up inputs need not suit a model. It then runs as usual, and its report says why."""
+    cause = str(error).partition("\n")[0]
+    remark = f"{request} had no effect, since the model failed on a made-up input: {cause}"
+    return replace(options, remarks=(*options.remarks, remark))
 
 
 def race(trials: Sequence[Trial]) -> list[float]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,12 +11,6 @@ from fissile.cli.files.locate import locate
 from fissile.cli.settings import ModelArgument, Settings, takes
 from fissile.cli.terminal import note, say
 from fissile.sizes import format_size
-
-if TYPE_CHECKING:
-    from fissile.ir.graph import Graph
-    from fissile.ir.types import Array
-
-ROUNDING_MARGIN = 2
 
 
 @takes("shape", "threads", "memory", "split")
@@ -36,7 +28,8 @@ def rewrite(
 ) -> None:
     """Write the simplified and cut model, for any runtime."""
     from fissile import api, rewriting
-    from fissile.cli.compare.difference import differences, say_differences
+    from fissile.cli.compare.difference import say_differences
+    from fissile.cli.compare.rewritten import expect
     from fissile.cli.files.samples import random_feeds
     from fissile.formats.atomic import replacing
     from fissile.formats.load import load
@@ -48,25 +41,19 @@ def rewrite(
     original = api.read(source, shapes)
     graph = rewriting.rewrite(original, settings.split, settings.memory, io_layout)
     data = rewriting.serialize(graph, output)
-    feeds = random_feeds(source, shapes)
-    expected = api.compile(source, shapes, settings.threads).run(feeds)
-    slack = _rounding_slack(original, feeds, expected, settings.threads) if is_tflite else {}
+    expected = expect(source, original, random_feeds(source, shapes), settings.threads, is_tflite)
     if (perm := io_transpose(original, graph.io_layout)) is not None:
-        feeds, expected = (
-            {name: x.transpose(perm) if x.ndim == 4 else x for name, x in arrays.items()}
-            for arrays in (feeds, expected)
-        )
+        expected = expected.transposed(perm)
     with replacing(output) as draft:
         draft.write_bytes(data)
-        found = differences(api.compile(draft, threads=settings.threads).run(feeds), expected)
-        found |= {k: replace(found[k], allowed=found[k].allowed + slack[k]) for k in slack}
+        found = expected.compare(draft, settings.threads)
         say_differences(found)
         if not all(difference.is_same for difference in found.values()):
             note(f"error: the new model's answers differ, so {str(output)!r} was not written")
             raise typer.Exit(1)
         # The original may be the file that is about to be replaced.
         transposes = _count_transposes(path.read_bytes()), _count_transposes(data)
-    if slack:
+    if expected.slack:
         say("TFLite rounds quantised layers in another way than ONNX, which is allowed for")
     for name, x in (*((x.name, x) for x in graph.inputs), *graph.outputs.items()):
         if perm is not None and x.rank == 4:
@@ -76,25 +63,6 @@ def rewrite(
         where = "" if is_tflite else ", as a TFLite file would have them"
         say(f"live tensors: at most {format_size(rewriting.peak_bytes(graph))}{where}")
     say(f"wrote {output} ({format_size(len(data))}, cuts: {len(graph.cuts)})")
-
-
-def _rounding_slack(
-    graph: Graph, feeds: Mapping[str, Array], expected: Mapping[str, Array], threads: int | None
-) -> dict[str, float]:
-    """How far each output of a model that rounds as ONNX does may move in TFLite."""
-    from fissile import api
-    from fissile.cli.compare.difference import differences
-    from fissile.passes.integer.fold import fold_quantization
-    from fissile.passes.integer.roundings import misrounded, step_of
-
-    other = misrounded(fold_quantization(graph))
-    if other is None:
-        return {}
-    moved = differences(api.compile(other, threads=threads).run(feeds), expected)
-    return {
-        name: ROUNDING_MARGIN * difference.error + step_of(graph.outputs[name])
-        for name, difference in moved.items()
-    }
 
 
 def _count_transposes(data: bytes) -> int:

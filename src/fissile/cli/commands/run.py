@@ -75,9 +75,10 @@ def run(
 ) -> None:
     """Run a model on arrays or images."""
     from fissile.cli.files.inputs import read_feeds
+    from fissile.cli.files.labels import fit_labels, read_labels
     from fissile.cli.files.outputs import OutputFiles
     from fissile.cli.files.pictures import Style
-    from fissile.cli.views.classes import fit_labels, read_labels, say_top
+    from fissile.cli.views.classes import say_top
     from fissile.runtime.watch import Watch
 
     if wants_tiles(files or (), output or (), scheduler):
@@ -101,7 +102,9 @@ def run(
             name: replace(info, shape=types[name].shape) for name, info in source.outputs.items()
         }
         ranked = _rankings(infos, bool(top or labels), bool(feeds.style))
-        fitted = {name: names and fit_labels(names, count) for name, count in ranked.items()}
+        fitted = {}
+        if names is not None:
+            fitted = {name: fit_labels(names, count) for name, count in ranked.items()}
         out = saved.prepare(types, style)
         with progress_bar("running") as advance:
             results = compiled.run(feeds.arrays, out, Watch(advance) if advance else None)
@@ -109,7 +112,7 @@ def run(
     _say_summary(results, with_values=not output and not ranked)
     for name in ranked:
         say(f"\n{name}" if len(ranked) > 1 else "")
-        say_top(results[name], infos[name], top or 5, fitted[name])
+        say_top(results[name], infos[name], top or 5, fitted.get(name))
     for argument in output or ():
         say(f"wrote {argument}")
 
@@ -138,7 +141,7 @@ def _numbers(option: str, text: str) -> tuple[float, ...]:
 
 def _rankings(outputs: Mapping[str, TensorInfo], asked: bool, has_image: bool) -> dict[str, int]:
     """The outputs to show as classes, and how many each has."""
-    from fissile.cli.views.classes import count_classes
+    from fissile.cli.files.labels import count_classes
 
     found = {name: count for name, info in outputs.items() if (count := count_classes(info))}
     if asked and not found:

@@ -12,6 +12,7 @@ from tokenize import TokenError
 import numpy as np
 from PIL.Image import Image
 
+from fissile.cli.files.labels import count_classes
 from fissile.cli.files.pictures import (
     NORMALIZATIONS,
     Style,
@@ -23,7 +24,6 @@ from fissile.cli.files.pictures import (
 from fissile.cli.files.quantized import is_scaled, real_values, stored_values
 from fissile.cli.files.samples import random_feeds
 from fissile.cli.terminal import note
-from fissile.cli.views.classes import count_classes
 from fissile.dispatch.feeds import take_inputs
 from fissile.errors import InputError
 from fissile.formats.load import resolve_shapes
@@ -66,8 +66,24 @@ def read_feeds(
     asked: Style | None = None,
     crop: bool | None = None,
 ) -> Feeds:
-    """A file without a name goes to the first input that has none. `.npy` files are mapped."""
+    """Images are fitted to their inputs, floats quantised for them, and `.npy` files mapped."""
     declared = _declared(source, shapes)
+    style, arrays = None, {}
+    for name, content in _matched(files, declared).items():
+        if isinstance(content, Image):
+            style = _style(name, declared[name], source, asked or Style(), crop)
+            arrays[name] = picture_tensor(content, name, declared[name], style)
+        else:
+            arrays[name] = _quantized(name, content, declared.get(name))
+    feeds = Feeds(dict(zip(declared, take_inputs(arrays, declared), strict=True)), style)
+    for name, shape in resolve_shapes(source, feeds.shapes).items():
+        if shapes.get(name, shape) != shape:
+            raise InputError(f"--shape gives {name!r} {shapes[name]}, but its file holds {shape}")
+    return feeds
+
+
+def _matched(files: Sequence[str], declared: Collection[str]) -> dict[str, Array | Image]:
+    """What the files hold, by input. A file without a name goes to the first that has none."""
     found: dict[str, Array | Image] = {}
     unnamed: list[tuple[str, Array | Image]] = []
     for argument in files:
@@ -84,20 +100,7 @@ def read_feeds(
     if len(unnamed) > len(free):
         extra = unnamed[len(free)][0]
         raise InputError(f"no input is left for {extra!r}: the model takes {len(declared)}")
-    found |= {name: content for name, (_, content) in zip(free, unnamed, strict=False)}
-
-    style, arrays = None, {}
-    for name, content in found.items():
-        if isinstance(content, Image):
-            style = _style(name, declared[name], source, asked or Style(), crop)
-            arrays[name] = picture_tensor(content, name, declared[name], style)
-        else:
-            arrays[name] = _quantized(name, content, declared.get(name))
-    feeds = Feeds(dict(zip(declared, take_inputs(arrays, declared), strict=True)), style)
-    for name, shape in resolve_shapes(source, feeds.shapes).items():
-        if shapes.get(name, shape) != shape:
-            raise InputError(f"--shape gives {name!r} {shapes[name]}, but its file holds {shape}")
-    return feeds
+    return found | {name: content for name, (_, content) in zip(free, unnamed, strict=False)}
 
 
 def _declared(source: Source, shapes: Mapping[str, Shape]) -> dict[str, TensorInfo]:

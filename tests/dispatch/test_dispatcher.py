@@ -1,0 +1,40 @@
+"""What fissile's own tools ask of a compiled model."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+
+import fissile
+from fissile.api import dispatcher_of
+from fissile.runtime.watch import Watch
+
+RESHAPE = onnx.parser.parse_model("""
+    <ir_version: 9, opset_import: ["": 18]>
+    reshape (float[N, M] x, int64[2] sizes) => (float[A, B] y) {
+        shaped = Reshape(x, sizes)
+        y = Relu(shaped)
+    }
+""")
+FEEDS = {"x": np.ones((2, 6), np.float32), "sizes": np.array([3, 4])}
+
+
+def test_a_plan_can_be_had_without_a_run_and_its_run_watched():
+    dispatcher, watch = dispatcher_of(fissile.compile(RESHAPE)), Watch()
+    plan = dispatcher.plan_for(FEEDS)
+    assert plan is dispatcher.current_plan()
+    assert dispatcher.run(FEEDS, watch=watch)["y"].shape == (3, 4)
+    assert set(watch.seconds) == {stage.node for stage in plan.program.stages} != set()
+
+
+def test_a_report_that_needs_data_does_not_ask_for_shapes_that_were_given():
+    model = fissile.compile(RESHAPE, {"x": (2, 6)})
+    with pytest.raises(fissile.InputError, match="'sizes'") as caught:
+        _ = model.report
+    assert "shapes=" not in str(caught.value)
+
+
+def test_a_copy_runs_apart_from_its_original():
+    model = fissile.compile(RESHAPE)
+    assert dispatcher_of(copy.copy(model)) is not dispatcher_of(model)
