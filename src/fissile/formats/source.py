@@ -21,6 +21,13 @@ Resolve: TypeAlias = Callable[[Value, Callable[[Value], bool]], Array]
 class NeedsData(InputError):
     """A shape or a branch depends on the inputs' values, and `trace` was given no `resolve`."""
 
+    @staticmethod
+    def at(node: str, value: Value) -> NeedsData:
+        return NeedsData(
+            f"{node} needs the values of {value.name!r}, which depend on the model's inputs\n"
+            "  such a model can be run, but has no graph of fixed sizes"
+        )
+
 
 @dataclass(frozen=True)
 class TensorInfo:

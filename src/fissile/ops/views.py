@@ -126,12 +126,12 @@ class Slice(View):
         require(
             len(self.starts) == len(self.sizes) == len(self.steps) == x.rank, "the ranks differ"
         )
-        for picked, extent in zip(self._ranges(), x.shape, strict=True):
+        for picked, extent in zip(self.ranges(), x.shape, strict=True):
             inside = not picked or (0 <= picked[0] < extent and 0 <= picked[-1] < extent)
             require(inside, "the slice leaves the tensor")
         result, scales = x.with_shape(self.sizes), x.quantization
         if scales is not None and scales.axis is not None:
-            picked = self._ranges()[scales.axis]
+            picked = self.ranges()[scales.axis]
             scale, zero = (scales.scale[i] for i in picked), (scales.zero_point[i] for i in picked)
             scales = replace(scales, scale=tuple(scale), zero_point=tuple(zero))
             return replace(result, quantization=scales)
@@ -140,7 +140,7 @@ class Slice(View):
     def evaluate(self, x: Array) -> Array:
         picks = (
             slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0, 0)
-            for r in self._ranges()
+            for r in self.ranges()
         )
         return x[(*picks, ...)]
 
@@ -157,7 +157,7 @@ class Slice(View):
         offset = sum(start * stride for start, stride in zip(self.starts, strides, strict=True))
         return offset, tuple(a * b for a, b in zip(self.steps, strides, strict=True))
 
-    def _ranges(self) -> list[range]:
+    def ranges(self) -> list[range]:
         axes = zip(self.starts, self.sizes, self.steps, strict=True)
         return [range(start, start + size * step, step) for start, size, step in axes]
 

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from fissile.errors import ModelError, UnsupportedError
 from fissile.formats.onnx.body import Body, Parser, Step
 from fissile.formats.onnx.tensors import Stored, is_native
+from fissile.formats.recipes import stacked
 from fissile.formats.source import NeedsData, Resolve
 from fissile.ir.graph import Value
 from fissile.ir.limits import check_constant, check_nodes
@@ -78,10 +79,7 @@ class Tracer(Builder):
             if value in self.varying():
                 raise VariesByStepError
             if self._resolve is None:
-                raise NeedsData(
-                    f"{self._steps[0]} needs the values of {value.name!r}, which depend on the "
-                    "model's inputs\n  such a model can be run, but has no graph of fixed sizes"
-                )
+                raise NeedsData.at(str(self._steps[0]), value)
             self.resolved[value] = np.array(self._resolve(value, self._is_read_later))
         return self.resolved[value]
 
@@ -114,8 +112,7 @@ class Tracer(Builder):
 
     def stack(self, parts: Sequence[Value], axis: int) -> Value:
         """Joins tensors along a new axis."""
-        at = resolve_axis(axis, parts[0].rank + 1)
-        return self.concat([self.reshape(x, (*x.shape[:at], 1, *x.shape[at:])) for x in parts], at)
+        return stacked(self, parts, axis)
 
     def move_axis(self, x: Value, source: int, target: int) -> Value:
         axes = list(range(x.rank))

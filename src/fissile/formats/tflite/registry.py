@@ -1,4 +1,4 @@
-"""The rules that turn TFLite's builtin ops into core ops, and what they share.
+"""The rules that turn TFLite's builtin ops into core ops.
 
 A rule takes a builder and the op's inputs, with None for one that is left out. By keyword it may
 ask for any of the op's options under the schema's name, and for `kind` (the op's name), `out` (the
@@ -12,15 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import tflite
-
-from fissile.errors import ModelError, UnsupportedError
+from fissile.errors import ModelError
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import Array, TensorType
-from fissile.ops.builder import Builder
-from fissile.ops.expression import Expr, Fn, call
-from fissile.ops.integer.grid import Grid
+from fissile.ir.types import Array
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 
@@ -84,57 +79,3 @@ def integers(x: Value, what: str) -> list[int]:
 def integer(x: Value, what: str) -> int:
     require(x.type.size == 1, f"its {what} must be one number")
     return integers(x, what)[0]
-
-
-def is_quantized(x: Value) -> bool:
-    return x.type.quantization is not None and x.dtype.itemsize <= 2
-
-
-def zero_of(x: Value) -> int:
-    """The stored value that means 0."""
-    return Grid.of(x.type).zero if is_quantized(x) else 0
-
-
-def to_channels_first(b: Builder, x: Value, rank: int = 4) -> Value:
-    require(x.rank == rank, f"it needs a tensor of rank {rank}, not {x.type}")
-    return b.transpose(x, (0, rank - 1, *range(1, rank - 1)))
-
-
-def to_channels_last(b: Builder, x: Value) -> Value:
-    return b.transpose(x, (0, *range(2, x.rank), 1))
-
-
-ACTIVATION_RANGES: dict[int, tuple[float | None, float | None]] = {
-    tflite.ActivationFunctionType.NONE: (None, None),
-    tflite.ActivationFunctionType.RELU: (0, None),
-    tflite.ActivationFunctionType.RELU_N1_TO_1: (-1, 1),
-    tflite.ActivationFunctionType.RELU6: (0, 6),
-}
-
-
-def activation_range(activation: int) -> tuple[float | None, float | None]:
-    if activation not in ACTIVATION_RANGES:
-        raise UnsupportedError(f"the fused activation number {activation} is not supported")
-    return ACTIVATION_RANGES[activation]
-
-
-def activated(x: Expr, activation: int) -> Expr:
-    """For recurrent cells, which also take tanh."""
-    if activation == tflite.ActivationFunctionType.TANH:
-        return call(Fn.TANH, x)
-    return x.clip(*activation_range(activation))
-
-
-def activate(b: Builder, x: Value, activation: int) -> Value:
-    """A fused activation that does not change the scale."""
-    low, high = activation_range(activation)
-    if is_quantized(x) and activation:
-        grid = Grid.of(x.type).within(low, high)
-        if grid == Grid.of(x.type):
-            return x
-        return b.map(lambda v: v.clip(grid.low, grid.high), x, quantization=grid.quantization)
-    return b.clip(x, low, high) if activation else x
-
-
-def output_grid(out: TensorType, activation: int) -> Grid:
-    return Grid.of(out).within(*activation_range(activation))

@@ -88,10 +88,7 @@ class Tracer(Builder):
             return value
         if value not in self.resolved:
             if self._resolve is None:
-                raise NeedsData(
-                    f"node {self._names[0]!r} needs the values of {value.name!r}, which depend on "
-                    "the model's inputs\n  such a model can be run, but has no graph of fixed sizes"
-                )
+                raise NeedsData.at(f"node {self._names[0]!r}", value)
             if self.states:
                 raise UnsupportedError(_STATE_AND_DATA)
             array = self._resolve(value, lambda _: False)

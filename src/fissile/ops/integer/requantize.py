@@ -16,7 +16,7 @@ from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call
 from fissile.ops.integer.grid import Grid, match_store
 from fissile.ops.integer.multipliers import fixed_point
-from fissile.ops.integer.operands import Operands
+from fissile.ops.integer.operands import Operands, known
 
 
 class Rounding(Enum):
@@ -79,9 +79,11 @@ def _multiplied(
 
 @dataclass(frozen=True)
 class Requantization:
-    """What `requantize` was given. The factors follow from the scales of the product's inputs."""
+    """What `requantize` was given."""
 
     bias: Value | None
+    factors: Array | None
+    """As they were rounded, shaped to broadcast. None if they are not constant."""
     grid: Grid
     rounding: Rounding
 
@@ -112,4 +114,20 @@ def match_requantize(node: Node) -> Requantization | None:
     if path and path[-1] in (sums + offset, sums.cast(FLOAT32) + offset.cast(FLOAT32)):
         bias, path = node.inputs[1], path[:-1]
     rounding = _SPELLINGS.get(tuple(step.fn for step in path))
-    return None if rounding is None else Requantization(bias, grid, rounding)
+    if rounding is None:
+        return None
+    return Requantization(bias, _factors(node, path, rounding), grid, rounding)
+
+
+def _factors(node: Node, path: Sequence[Expr], rounding: Rounding) -> Array | None:
+    """Reads back what `_multiplied` wrote. The last step of `path` is the one that multiplies."""
+    multiplier = known(node, path[-1].operands[1])
+    if multiplier is None:
+        return None
+    if rounding in (Rounding.FLOAT32, Rounding.FLOAT64):
+        return multiplier.astype(FLOAT64)
+    shift = known(node, path[0].operands[-1])
+    if shift is None:
+        return None
+    exponent = shift - 31 if rounding is Rounding.TWICE else -shift
+    return np.asarray(np.ldexp(multiplier.astype(FLOAT64), exponent.astype(INT32)))

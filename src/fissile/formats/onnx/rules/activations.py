@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
 from fissile.errors import ModelError, UnsupportedError
+from fissile.formats.formulas import erf_gelu, leaky, tanh_gelu
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
@@ -50,15 +50,15 @@ def relu(x: Expr) -> Expr:
 
 
 @activation("LeakyRelu")
-def leaky_relu(x: Expr, *, alpha: Expr | float = 0.01) -> Expr:
-    return select(x < 0, x * alpha, x)
+def leaky_relu(x: Expr, *, alpha: float = 0.01) -> Expr:
+    return leaky(x, alpha)
 
 
 @rule("PRelu")
 def parametric_relu(b: Tracer, x: Value, slope: Value) -> Value:
     if b.opset < 7 and slope.rank == 1:  # Before broadcasting, there was a slope for each channel.
         slope = b.reshape(slope, (-1, *[1] * (x.rank - 2)))
-    return b.map(lambda v, alpha: leaky_relu(v, alpha=alpha), x, slope)
+    return b.map(leaky, x, slope)
 
 
 @activation("ThresholdedRelu")
@@ -115,9 +115,7 @@ def mish(x: Expr) -> Expr:
 @activation("Gelu")
 def gelu(x: Expr, *, approximate: str = "none") -> Expr:
     require(approximate in ("none", "tanh"), f"{approximate!r} is not an approximation")
-    if approximate == "none":
-        return x * 0.5 * (call(Fn.ERF, x * math.sqrt(0.5)) + 1)
-    return x * 0.5 * (call(Fn.TANH, (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    return erf_gelu(x) if approximate == "none" else tanh_gelu(x)
 
 
 @activation("Shrink")

@@ -6,10 +6,9 @@ import math
 from functools import partial, reduce
 
 from fissile.errors import ModelError
+from fissile.formats.formulas import floor_remainder
 from fissile.formats.onnx.registry import rule
-from fissile.formats.onnx.tensors import (
-    is_native,
-)
+from fissile.formats.onnx.tensors import is_native
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require
@@ -162,13 +161,6 @@ def power(b: Tracer, x: Value, y: Value) -> Value:
 @rule("Mod")
 def modulo(b: Tracer, x: Value, y: Value, *, fmod: int = 0) -> Value:
     return b.map(partial(call, Fn.REMAINDER) if fmod else floor_remainder, x, y)
-
-
-def floor_remainder(x: Expr, y: Expr) -> Expr:
-    """The remainder that has the divisor's sign, as in Python."""
-    rest = call(Fn.REMAINDER, x, y)
-    opposed = call(Fn.OR, call(Fn.AND, rest < 0, y > 0), call(Fn.AND, rest > 0, y < 0))
-    return select(opposed, rest + y, rest)
 
 
 @rule("BitShift")

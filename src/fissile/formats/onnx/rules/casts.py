@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from fissile.errors import UnsupportedError
 from fissile.formats.onnx.registry import rule
-from fissile.formats.onnx.tensors import (
-    element_type,
-    working_type,
-)
+from fissile.formats.onnx.tensors import element_type, working_type
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require

@@ -8,20 +8,14 @@ from math import prod
 
 import numpy as np
 
+from fissile.formats.formulas import floor_remainder
 from fissile.formats.onnx.geometry import geometry
 from fissile.formats.onnx.registry import rule
-from fissile.formats.onnx.rules.arithmetic import floor_remainder
 from fissile.formats.onnx.tracer import Tracer
+from fissile.formats.recipes import with_axis, with_block
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import (
-    FLOAT64,
-    INT64,
-    Array,
-    Shape,
-    TensorType,
-    dense_strides,
-)
+from fissile.ir.types import FLOAT64, INT64, Array, Shape, TensorType, dense_strides
 from fissile.ops.builder import resolve_axis
 from fissile.ops.expression import Expr, Fn, call, select
 from fissile.ops.scatter import Scatter
@@ -107,7 +101,7 @@ def scatter_nd(
         box = _as_box(offsets.array.ravel(), x.shape[: indices.shape[-1]])
         if box is not None:
             block = b.reshape(updates, (*map(len, box), *rows.shape[1:]))
-            return _with_block(b, x, block, [part.start for part in box])
+            return with_block(b, x, block, [part.start for part in box])
     return b.reshape(_scattered(b, rows, offsets, updates, reduction), x.shape)
 
 
@@ -118,14 +112,6 @@ def _as_box(offsets: Array, shape: Shape) -> list[range] | None:
     coordinates = np.unravel_index(offsets, shape)
     box = [range(int(at.min()), int(at.max()) + 1) for at in coordinates]
     return box if prod(map(len, box)) == offsets.size and (np.diff(offsets) > 0).all() else None
-
-
-def _with_block(b: Tracer, x: Value, block: Value, starts: Sequence[int], axis: int = 0) -> Value:
-    if axis == len(starts):
-        return block
-    start, size = starts[axis], block.shape[axis]
-    before, middle, after = b.split(x, [start, size, x.shape[axis] - start - size], axis)
-    return b.concat([before, _with_block(b, middle, block, starts, axis + 1), after], axis)
 
 
 def _check_updates(rows: Value, offsets: Value, updates: Value) -> None:
@@ -204,7 +190,7 @@ def one_hot(b: Tracer, indices: Value, depth: Value, values: Value, *, axis: int
     def body(index: Expr, at: Expr, off: Expr, on: Expr) -> Expr:
         return select(call(Fn.EQUAL, select(index < 0, index + count, index), at), on, off)
 
-    column = b.reshape(b.cast(indices, INT64), (*before, 1, *after))
+    column = with_axis(b, b.cast(indices, INT64), along)
     classes = b.positions((*before, count, *after), along)
     return b.map(body, column, classes, *b.split(values, (1, 1), 0))
 

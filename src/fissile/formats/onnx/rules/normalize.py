@@ -8,10 +8,7 @@ from math import prod
 from fissile.errors import UnsupportedError
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.rules.reduce import log_of_powers
-from fissile.formats.onnx.tensors import (
-    element_type,
-    working_type,
-)
+from fissile.formats.onnx.tensors import element_type, working_type
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from fissile.formats.formulas import leaky
 from fissile.formats.onnx.registry import MICROSOFT, rule
 from fissile.formats.onnx.rules.matmul import gemm
 from fissile.formats.onnx.rules.pool import average_pool, global_average_pool
@@ -13,7 +14,7 @@ from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.types import FLOAT32, Shape
 from fissile.ops.builder import resolve_axis
-from fissile.ops.expression import Fn, call, select
+from fissile.ops.expression import Fn, call
 from fissile.ops.softmax import Softmax
 
 
@@ -64,7 +65,7 @@ def qlinear_leaky_relu(
     *,
     alpha: float = 0.01,
 ) -> Value:
-    y = b.map(lambda v: select(v < 0, v * alpha, v), dequantize_linear(b, x, x_scale, x_zero))
+    y = b.map(lambda v: leaky(v, alpha), dequantize_linear(b, x, x_scale, x_zero))
     return _like(b, y, scale, zero, x)
 
 

@@ -10,12 +10,12 @@ from typing import TypeAlias
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.rules.arithmetic import in_floats, log1p
 from fissile.formats.onnx.tracer import Tracer
+from fissile.formats.recipes import accumulated
 from fissile.ir.graph import Value
 from fissile.ir.types import FLOAT64
 from fissile.ops.builder import resolve_axis
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument, call, select
-from fissile.ops.lines import Accumulate
 from fissile.ops.reduce import Reduce, Reduction
 
 Fold: TypeAlias = Callable[[Tracer, Value, tuple[int, ...], bool], Value]
@@ -122,12 +122,7 @@ def _arg_reduction(
 def _accumulation(
     fn: Fn, b: Tracer, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
 ) -> Value:
-    along, step = resolve_axis(b.number(axis), x.rank), -1 if reverse else 1
-    y = b.apply(Accumulate(fn, along), b.slice(x, along, None, None, step))
-    if exclusive:
-        shift = [(1, -1) if a == along else (0, 0) for a in range(x.rank)]
-        y = b.pad(y, shift, fill=0 if fn is Fn.ADD else 1)
-    return b.slice(y, along, None, None, step)
+    return accumulated(b, fn, x, b.number(axis), exclusive=bool(exclusive), reverse=bool(reverse))
 
 
 rule("CumSum")(partial(_accumulation, Fn.ADD))

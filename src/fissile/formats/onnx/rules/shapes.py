@@ -7,12 +7,9 @@ from collections.abc import Sequence
 from math import prod
 
 from fissile.formats.onnx.registry import rule
-from fissile.formats.onnx.tensors import (
-    Stored,
-    element_type,
-    working_type,
-)
+from fissile.formats.onnx.tensors import Stored, element_type, working_type
 from fissile.formats.onnx.tracer import Tracer
+from fissile.formats.recipes import squeezed, tiled
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import INT64
@@ -54,10 +51,7 @@ def flatten(b: Tracer, x: Value, *, axis: int = 1) -> Value:
 
 @rule("Squeeze")
 def squeeze(b: Tracer, x: Value, chosen: Value | None = None, *, axes: Sequence[int] = ()) -> Value:
-    dropped = {resolve_axis(axis, x.rank) for axis in b.integers(chosen or axes)}
-    dropped = dropped or {axis for axis, n in enumerate(x.shape) if n == 1}
-    require(all(x.shape[a] == 1 for a in dropped), f"it drops an axis of {x.type} that is not 1")
-    return b.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
+    return squeezed(b, x, b.integers(chosen or axes))
 
 
 @rule("Unsqueeze")
@@ -86,16 +80,7 @@ def expand(b: Tracer, x: Value, shape: Value) -> Value:
 
 @rule("Tile", since=6)
 def tile(b: Tracer, x: Value, repeats: Value) -> Value:
-    counts = b.integers(repeats)
-    require(len(counts) == x.rank, "it needs one count for each axis")
-    for axis, count in enumerate(counts):
-        if count != 1:
-            before, (extent, *after) = x.shape[:axis], x.shape[axis:]
-            x = b.expand(
-                b.reshape(x, (*before, 1, extent, *after)), (*before, count, extent, *after)
-            )
-            x = b.reshape(x, (*before, count * extent, *after))
-    return x
+    return tiled(b, x, b.integers(repeats))
 
 
 @rule("ConstantOfShape")

@@ -7,10 +7,7 @@ import math
 import numpy as np
 
 from fissile.formats.onnx.registry import rule
-from fissile.formats.onnx.tensors import (
-    element_type,
-    working_type,
-)
+from fissile.formats.onnx.tensors import element_type, working_type
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.limits import check_constant

@@ -48,9 +48,7 @@ def gather(out: Emitter, op: Gather, x: Value, indices: Value) -> Tensor:
 
 @writes(Slice)
 def strided_slice(out: Emitter, op: Slice, x: Value) -> Tensor:
-    axes = zip(op.starts, op.sizes, op.steps, strict=True)
-    ranges = [range(start, start + size * step, step) for start, size, step in axes]
-    return sliced(out, out.tensor(x), x.shape, ranges)
+    return sliced(out, out.tensor(x), x.shape, op.ranges())
 
 
 def sliced(out: Emitter, x: Tensor, shape: tuple[int, ...], ranges: list[range]) -> Tensor:

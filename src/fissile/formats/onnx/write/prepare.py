@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from fissile.formats.compounds import spell_out
 from fissile.formats.onnx.write.emitter import rule_for
 from fissile.formats.onnx.write.quantized import is_quantized_softmax
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import Op
 from fissile.ir.types import Array, TensorType
-from fissile.ops.composite import Composite
 from fissile.ops.conv import Convolution
-from fissile.ops.elementwise import Fused, Map
+from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument
 from fissile.ops.matmul import MatMul
 from fissile.ops.visitor import Rewriter, visit
@@ -33,22 +33,11 @@ class Biased(Op):
 
 
 def prepare(graph: Graph, exact: bool) -> Graph:
-    def is_compound(node: Node) -> bool:
-        is_native = rule_for(node.op, node.types) or (not exact and is_quantized_softmax(node))
-        return isinstance(node.op, Fused | Composite) and not is_native
+    def keeps(node: Node) -> bool:
+        has_rule = rule_for(node.op, node.types) is not None
+        return has_rule or (not exact and is_quantized_softmax(node))
 
-    while any(map(is_compound, graph.nodes)):
-        graph = visit(graph, lambda b, node: _spell_out(b, node) if is_compound(node) else None)
-    return visit(graph, _absorb_bias)
-
-
-def _spell_out(b: Rewriter, node: Node) -> Value:
-    op, inputs = node.op, [b[x] for x in node.inputs]
-    if isinstance(op, Fused):
-        inner = b.apply(op.core, *inputs[: op.arity])
-        return b.apply(op.epilogue, inner, *inputs[op.arity :], name=node.output.name)
-    assert isinstance(op, Composite)
-    return op.decompose(b, *inputs)
+    return visit(spell_out(graph, keeps), _absorb_bias)
 
 
 def _absorb_bias(b: Rewriter, node: Node) -> Value | None:

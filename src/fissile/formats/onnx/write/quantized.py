@@ -9,13 +9,12 @@ import numpy as np
 
 from fissile.formats.onnx.write.emitter import Emitter, Tensor, conv_attributes
 from fissile.ir.graph import Node, Value
-from fissile.ir.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, Array, DType, Quantization
+from fissile.ir.types import FLOAT32, INT8, INT32, UINT8, Array, DType, Quantization
 from fissile.ops.conv import Conv
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn
 from fissile.ops.integer.arithmetic import Arithmetic, match_arithmetic
-from fissile.ops.integer.grid import Grid, match_store
-from fissile.ops.integer.operands import known
+from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.quantize import match_dequantize, match_quantize
 from fissile.ops.integer.requantize import Rounding, match_requantize
 from fissile.ops.integer.softmax import IntegerSoftmax
@@ -82,7 +81,7 @@ def _conv(out: Emitter, node: Node, exact: bool) -> Tensor | None:
         return None
     if exact and layer.rounding is not Rounding.FLOAT32:
         return None
-    (x, w), op, grid, factors = product.inputs, product.op, layer.grid, _factors(node)
+    (x, w), op, grid, factors = product.inputs, product.op, layer.grid, layer.factors
     if factors is None or not are_bytes(x, w) or x.dtype != grid.dtype:
         return None
     biases = None if layer.bias is None or layer.bias.constant is None else layer.bias.array
@@ -112,22 +111,6 @@ def _conv(out: Emitter, node: Node, exact: bool) -> Tensor | None:
 
 def _is_per_channel(array: Array) -> bool:
     return array.size == 1 or array.size == array.shape[1]
-
-
-def _factors(node: Node) -> Array | None:
-    """What a requantisation multiplies its sums by."""
-    stored = match_store(node)
-    assert stored is not None
-    steps = stored[0]
-    if steps.fn is Fn.RESCALE:
-        multiplier, shift = (known(node, part) for part in steps.operands[1:])
-        if multiplier is None or shift is None:
-            return None
-        return np.asarray(np.ldexp(multiplier.astype(FLOAT64), shift - 31))
-    if steps.fn in (Fn.ROUND, Fn.ROUND_AWAY) and steps.operands[0].fn is Fn.MUL:
-        factors = known(node, steps.operands[0].operands[1])
-        return None if factors is None else factors.astype(FLOAT64)
-    return None
 
 
 def _parameters(scales: Quantization, dtype: DType) -> tuple[Array, Array]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import pi, sqrt
 
-from fissile.formats.tflite.registry import is_quantized, rule
+from fissile.formats.formulas import erf_gelu, leaky, tanh_gelu
+from fissile.formats.tflite.conventions import is_quantized
+from fissile.formats.tflite.registry import rule
 from fissile.formats.tflite.tables import RELU_RANGES, table_steps
 from fissile.ir.graph import Value
 from fissile.ir.op import require
@@ -21,20 +22,14 @@ _DIRECT = {
 } | {"LOGISTIC": Fn.SIGMOID, "LOGICAL_NOT": Fn.NOT}
 
 
-def _gelu(x: Expr, approximate: float) -> Expr:
-    if approximate:
-        return 0.5 * x * (1 + call(Fn.TANH, sqrt(2 / pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + call(Fn.ERF, x * sqrt(0.5)))
-
-
 _COMPOUND: dict[str, Callable[[Expr, float], Expr]] = {
     "RSQRT": lambda x, _: 1 / call(Fn.SQRT, x),
     "SQUARE": lambda x, _: x * x,
     "SIGN": lambda x, _: (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype),
     "ELU": lambda x, _: select(x < 0, call(Fn.EXP, x) - 1, x),
     "HARD_SWISH": lambda x, _: x * (x + 3).clip(0, 6) * (1 / 6),
-    "LEAKY_RELU": lambda x, slope: select(x < 0, x * slope, x),
-    "GELU": _gelu,
+    "LEAKY_RELU": leaky,
+    "GELU": lambda x, approximate: tanh_gelu(x) if approximate else erf_gelu(x),
 }
 
 _ON_INTEGERS = ("ABS", "NEG", "SQUARE", "SIGN", "LOGICAL_NOT", *RELU_RANGES)

@@ -9,7 +9,9 @@ from math import log2
 import numpy as np
 
 from fissile.errors import UnsupportedError
-from fissile.formats.tflite.registry import activation_range, is_quantized, output_grid, rule
+from fissile.formats.formulas import floor_quotient, floor_remainder, leaky
+from fissile.formats.tflite.conventions import activation_range, is_quantized, output_grid
+from fissile.formats.tflite.registry import rule
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import BOOL, FLOAT32, INT16, Quantization, TensorType
@@ -20,23 +22,6 @@ from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
 from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.multipliers import scaled
 from fissile.ops.integer.quantize import convert, dequantize, quantize
-
-
-def _needs_adjusting(remainder: Expr, divisor: Expr) -> Expr:
-    """Whether division toward zero differs from division toward minus infinity."""
-    inexact = call(Fn.NOT, call(Fn.EQUAL, remainder, 0))
-    return call(Fn.AND, inexact, call(Fn.XOR, remainder < 0, divisor < 0))
-
-
-def _floor_div(x: Expr, y: Expr) -> Expr:
-    if x.dtype.kind == "f":
-        return call(Fn.FLOOR, x / y)
-    return x / y - _needs_adjusting(call(Fn.REMAINDER, x, y), y).cast(x.dtype)
-
-
-def _floor_mod(x: Expr, y: Expr) -> Expr:
-    remainder = call(Fn.REMAINDER, x, y)
-    return select(_needs_adjusting(remainder, y), remainder + y, remainder)
 
 
 def _atan2(y: Expr, x: Expr) -> Expr:
@@ -51,10 +36,10 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "MUL": lambda x, y: x * y,
     "DIV": lambda x, y: x / y,
     "SQUARED_DIFFERENCE": lambda x, y: (x - y) * (x - y),
-    "PRELU": lambda x, slope: select(x < 0, x * slope, x),
+    "PRELU": leaky,
     "POW": lambda x, y: call(Fn.POW, x, y),
-    "FLOOR_DIV": _floor_div,
-    "FLOOR_MOD": _floor_mod,
+    "FLOOR_DIV": floor_quotient,
+    "FLOOR_MOD": floor_remainder,
     "ATAN2": _atan2,
     "LOGICAL_AND": lambda x, y: call(Fn.AND, x, y),
     "LOGICAL_OR": lambda x, y: call(Fn.OR, x, y),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from fissile.errors import UnsupportedError
-from fissile.formats.tflite.registry import integer, rule, zero_of
+from fissile.formats.tflite.conventions import zero_of
+from fissile.formats.tflite.registry import integer, rule
 from fissile.formats.tflite.tracer import Tracer, Variable
 from fissile.ir.graph import Value
 from fissile.ir.op import require

@@ -6,21 +6,20 @@ from math import prod
 
 import numpy as np
 
-from fissile.formats.tflite.registry import (
+from fissile.formats.tflite.conventions import (
     activate,
-    integers,
-    rule,
+    nearest_picks,
     to_channels_first,
     to_channels_last,
+    window_pads,
     zero_of,
 )
-from fissile.formats.tflite.rules.products import window_pads
+from fissile.formats.tflite.registry import integers, rule
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import FLOAT32, UINT8, Array, TensorType
+from fissile.ir.types import UINT8, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Fn, call
-from fissile.ops.functions import round_away
 from fissile.ops.integer.quantize import tagged
 from fissile.ops.integer.resize import IntegerBilinear, Listed, Stepped
 from fissile.ops.pool import AveragePool, MaxPool
@@ -89,13 +88,6 @@ def resize_bilinear(
         return to_channels_last(b, b.apply(Resize((None, None, *copies)), image))
     steps = (Stepped(n, m, m / n, *how, fixed_point=x.dtype != UINT8) for n, m in sides)
     return to_channels_last(b, b.apply(IntegerBilinear((None, None, *steps)), image))
-
-
-def nearest_picks(source: int, target: int, align_corners: bool, half_pixel_centers: bool) -> Array:
-    corners = align_corners and target > 1
-    step = np.float32(source - corners) / (target - corners)
-    at = (np.arange(target, dtype=FLOAT32) + 0.5 * half_pixel_centers) * step
-    return np.asarray(np.minimum(round_away(at) if align_corners else np.floor(at), source - 1))
 
 
 @rule("RESIZE_NEAREST_NEIGHBOR")

@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from fissile.formats.recipes import with_axis, with_block
 from fissile.formats.tflite.registry import integer, integers, rule
 from fissile.ir.graph import Value
 from fissile.ir.limits import check_constant
@@ -135,14 +136,7 @@ def top_k(b: Builder, x: Value, k: Value, *, outputs: Sequence[TensorType]) -> t
 def update_slice(b: Builder, x: Value, update: Value, start: Value) -> Value:
     axes = list(zip(integers(start, "start"), update.shape, x.shape, strict=True))
     require(all(n <= extent for _, n, extent in axes), "its update is larger than its input")
-    picks = [range(first := min(max(at, 0), extent - n), first + n) for at, n, extent in axes]
-    # The update grows to the whole tensor, one axis at a time.
-    for axis, extent in enumerate(x.shape):
-        inside, picks[axis] = picks[axis], range(extent)
-        around = _sliced(b, x, picks)
-        ends = b.slice(around, axis, 0, inside.start), b.slice(around, axis, inside.stop, None)
-        update = b.concat([ends[0], update, ends[1]], axis)
-    return update
+    return with_block(b, x, update, [min(max(at, 0), extent - n) for at, n, extent in axes])
 
 
 @rule("EMBEDDING_LOOKUP")
@@ -166,6 +160,5 @@ def one_hot(
     require(count >= 0, "its depth may not be negative")
     check_constant(TensorType((count,), indices.dtype), "its classes")
     classes = np.arange(count, dtype=indices.dtype).reshape(-1, *[1] * (indices.rank - at))
-    spread = b.reshape(indices, (*indices.shape[:at], 1, *indices.shape[at:]))
-    operands = spread, computed_constant(b, classes), on, off
+    operands = with_axis(b, indices, at), computed_constant(b, classes), on, off
     return b.map(lambda i, c, hit, miss: select(call(Fn.EQUAL, i, c), hit, miss), *operands)

@@ -7,32 +7,24 @@ from dataclasses import replace
 import tflite
 
 from fissile.errors import UnsupportedError
-from fissile.formats.tflite.hybrid import hybrid_product, is_hybrid, weight_scales
-from fissile.formats.tflite.registry import (
+from fissile.formats.tflite.conventions import (
     activate,
-    integers,
     output_grid,
-    rule,
     to_channels_first,
     to_channels_last,
+    window_pads,
 )
+from fissile.formats.tflite.hybrid import hybrid_product, is_hybrid, weight_scales
+from fissile.formats.tflite.registry import integers, rule
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import INT16, INT32, UINT8, Shape, TensorType
+from fissile.ir.types import INT16, INT32, UINT8, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.requantize import Rounding, requantize
 from fissile.ops.matmul import MatMul
-from fissile.ops.window import Pads, same_pads
-
-
-def window_pads(padding: int, sizes: Shape, kernel: Shape, strides: Shape, gaps: Shape) -> Pads:
-    require(padding in (tflite.Padding.SAME, tflite.Padding.VALID), "its padding is unknown")
-    require(min(*kernel, *strides, *gaps) > 0, "its window's sizes and steps must be positive")
-    if padding == tflite.Padding.VALID:
-        return ((0, 0),) * len(kernel)
-    return same_pads(sizes, kernel, strides, gaps)
+from fissile.ops.window import Pads
 
 
 @rule("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
@@ -60,16 +52,8 @@ def conv(
     dilations = (dilation_d_factor, dilation_h_factor, dilation_w_factor)[2 - x.rank :]
     pads = pads or window_pads(padding, x.shape[2:], weights.shape[2:], strides, dilations)
     op = Conv(strides, dilations, pads, x.shape[1] // weights.shape[1])
-    activation = fused_activation_function
-    if x.dtype.kind != "f":
-        return to_channels_last(b, _integer_conv(b, op, x, weights, bias, out, activation))
-    if is_hybrid(x, weights):
-        scales = weight_scales(weights, 0)
-        asymmetric = kind != "CONV_2D" or len(set(scales)) > 1
-        y = hybrid_product(b, op, x, weights, scales, 1, asymmetric)
-    else:
-        y = b.apply(op, x, weights)
-    return to_channels_last(b, _finish(b, y, bias, 1, activation))
+    y = _convolved(b, kind, op, x, weights, bias, out, fused_activation_function)
+    return to_channels_last(b, y)
 
 
 @rule("TRANSPOSE_CONV")
@@ -80,6 +64,7 @@ def transpose_conv(
     x: Value,
     bias: Value | None = None,
     *,
+    kind: str,
     out: TensorType,
     padding: int,
     stride_h: int,
@@ -94,14 +79,9 @@ def transpose_conv(
     starts = [pad[0] for pad in window_pads(padding, sizes, kernel, strides, (1, 1))]
     axes = zip(x.shape[2:], strides, kernel, starts, sizes, strict=True)
     pads = tuple((start, (n - 1) * s + k - start - size) for n, s, k, start, size in axes)
-    op, activation = ConvTranspose(strides, (1, 1), pads), fused_activation_function
-    if x.dtype.kind != "f":
-        return to_channels_last(b, _integer_conv(b, op, x, weights, bias, out, activation))
-    if is_hybrid(x, weights):
-        y = hybrid_product(b, op, x, weights, weight_scales(weights, 0), 1, asymmetric=True)
-    else:
-        y = b.apply(op, x, weights)
-    return to_channels_last(b, _finish(b, y, bias, 1, activation))
+    op = ConvTranspose(strides, (1, 1), pads)
+    y = _convolved(b, kind, op, x, weights, bias, out, fused_activation_function)
+    return to_channels_last(b, y)
 
 
 @rule("FULLY_CONNECTED")
@@ -125,9 +105,9 @@ def fully_connected(
     if is_hybrid(x, weights):
         scales = weight_scales(columns, 1)
         y = hybrid_product(b, MatMul(), rows, columns, scales, -1, asymmetric_quantize_inputs)
-        y = _finish(b, y, bias, 1, fused_activation_function)
+        y = _finish(b, y, bias, fused_activation_function)
     elif x.dtype.kind == "f":
-        y = _finish(b, b.apply(MatMul(), rows, columns), bias, 1, fused_activation_function)
+        y = _finish(b, b.apply(MatMul(), rows, columns), bias, fused_activation_function)
     else:
         source, grid = Grid.of(x.type), output_grid(out, fused_activation_function)
         sums = b.apply(MatMul(source.zero, _weight_zero(weights)), rows, columns)
@@ -167,15 +147,17 @@ def batch_matmul(
     return requantize(b, sums, None, factors, rank - 1, grid, rounding)
 
 
-def _finish(b: Builder, y: Value, bias: Value | None, axis: int, activation: int) -> Value:
+def _finish(b: Builder, y: Value, bias: Value | None, activation: int) -> Value:
+    """Of floats whose channels are on axis 1."""
     if bias is not None:
-        require(bias.type.size == y.shape[axis], "it needs one bias for each channel")
-        y = b.add(y, b.reshape(bias, [-1 if a == axis else 1 for a in range(y.rank)]))
+        require(bias.type.size == y.shape[1], "it needs one bias for each channel")
+        y = b.add(y, b.reshape(bias, (1, -1, *[1] * (y.rank - 2))))
     return activate(b, y, activation)
 
 
-def _integer_conv(
+def _convolved(
     b: Builder,
+    kind: str,
     op: Conv | ConvTranspose,
     x: Value,
     weights: Value,
@@ -183,6 +165,14 @@ def _integer_conv(
     out: TensorType,
     activation: int,
 ) -> Value:
+    """The whole layer, channels first: hybrid, float or integer."""
+    if is_hybrid(x, weights):
+        scales = weight_scales(weights, 0)
+        asymmetric = kind != "CONV_2D" or len(set(scales)) > 1
+        y = hybrid_product(b, op, x, weights, scales, 1, asymmetric)
+        return _finish(b, y, bias, activation)
+    if x.dtype.kind == "f":
+        return _finish(b, b.apply(op, x, weights), bias, activation)
     source, grid, scales = Grid.of(x.type), output_grid(out, activation), weight_scales(weights, 0)
     # The int8 kernels take their weights as symmetric, whatever the file says.
     weight_zero = _weight_zero(weights) if x.dtype == UINT8 else 0

@@ -10,8 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from fissile.errors import ModelError, UnsupportedError
+from fissile.formats.tflite.conventions import activated
 from fissile.formats.tflite.hybrid import hybrid_product, is_hybrid, weight_scales
-from fissile.formats.tflite.registry import activated, rule
+from fissile.formats.tflite.registry import rule
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import INT8, INT16, INT32, Array, TensorType

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from fissile.errors import UnsupportedError
-from fissile.formats.tflite.registry import (
-    activate,
-    integer,
-    integers,
-    is_quantized,
-    output_grid,
-    rule,
-)
+from fissile.formats.recipes import accumulated
+from fissile.formats.tflite.conventions import activate, is_quantized, output_grid
+from fissile.formats.tflite.registry import integer, integers, rule
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import TensorType
-from fissile.ops.builder import Builder, resolve_axis
+from fissile.ops.builder import Builder
 from fissile.ops.expression import Fn, call
 from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.norm import l2_normalize
@@ -61,18 +56,7 @@ def arg_extreme(b: Builder, x: Value, axis: Value, *, kind: str, out: TensorType
 def cumulative_sum(
     b: Builder, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
 ) -> Value:
-    at = resolve_axis(integer(axis, "axis"), x.rank)
-    extent = x.shape[at]
-
-    def delayed(v: Value, by: int) -> Value:
-        kept = b.slice(v, at, by, None) if reverse else b.slice(v, at, 0, extent - by)
-        margin = (0, by) if reverse else (by, 0)
-        return b.pad(kept, [margin if a == at else (0, 0) for a in range(x.rank)])
-
-    x = delayed(x, 1) if exclusive and extent else x
-    for bit in range(max(extent - 1, 0).bit_length()):
-        x = b.add(x, delayed(x, 1 << bit))
-    return x
+    return accumulated(b, Fn.ADD, x, integer(axis, "axis"), exclusive=exclusive, reverse=reverse)
 
 
 @rule("SOFTMAX")

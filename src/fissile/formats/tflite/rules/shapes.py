@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
 import numpy as np
 import tflite
 
-from fissile.formats.tflite.registry import (
-    activate,
-    contents,
-    integer,
-    integers,
-    is_quantized,
-    rule,
-    zero_of,
-)
+from fissile.formats.recipes import squeezed, stacked, tiled, with_axis
+from fissile.formats.tflite.conventions import activate, is_quantized, zero_of
+from fissile.formats.tflite.registry import contents, integer, integers, rule
 from fissile.ir.graph import Value
 from fissile.ir.limits import check_constant
 from fissile.ir.op import require
@@ -39,19 +32,12 @@ def reshape(
 
 @rule("SQUEEZE")
 def squeeze(b: Builder, x: Value, *, squeeze_dims: tuple[int, ...] = ()) -> Value:
-    axes = [resolve_axis(axis, x.rank) for axis in squeeze_dims]
-    axes = axes or [axis for axis, n in enumerate(x.shape) if n == 1]
-    return b.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in axes])
-
-
-def _with_axis(b: Builder, x: Value, axis: int) -> Value:
-    at = resolve_axis(axis, x.rank + 1)
-    return b.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+    return squeezed(b, x, squeeze_dims)
 
 
 @rule("EXPAND_DIMS")
 def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
-    return _with_axis(b, x, integer(axis, "axis"))
+    return with_axis(b, x, integer(axis, "axis"))
 
 
 @rule("TRANSPOSE")
@@ -78,7 +64,7 @@ def concatenation(
 
 @rule("PACK")
 def pack(b: Builder, *inputs: Value, axis: int = 0) -> Value:
-    return b.concat([_with_axis(b, x, axis) for x in inputs], axis)
+    return stacked(b, inputs, axis)
 
 
 @rule("UNPACK")
@@ -135,9 +121,7 @@ def mirror_pad(b: Builder, x: Value, paddings: Value, *, mode: int = 0) -> Value
 
 @rule("TILE")
 def tile(b: Builder, x: Value, multiples: Value) -> Value:
-    pairs = list(zip(integers(multiples, "multiples"), x.shape, strict=True))
-    spaced = b.reshape(x, [n for extent in x.shape for n in (1, extent)])
-    return b.reshape(b.expand(spaced, [n for pair in pairs for n in pair]), list(map(prod, pairs)))
+    return tiled(b, x, integers(multiples, "multiples"))
 
 
 @rule("BROADCAST_TO")

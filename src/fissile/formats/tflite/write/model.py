@@ -11,6 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from fissile.errors import UnsupportedError
+from fissile.formats.compounds import spell_out
 from fissile.formats.tflite.write import elementwise, moves, pools, reductions, resize  # noqa: F401
 from fissile.formats.tflite.write.aliasing import guard_aliases
 from fissile.formats.tflite.write.emitter import (
@@ -32,10 +33,8 @@ from fissile.formats.tflite.write.quantized import write_quantized
 from fissile.formats.tflite.write.sums import rejoin_sums
 from fissile.formats.tflite.write.versions import check_types
 from fissile.ir.graph import Graph, Node, Value
-from fissile.ops.composite import Composite
-from fissile.ops.elementwise import Fused, Map
+from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn
-from fissile.ops.visitor import Rewriter, visit
 
 
 def prepare(graph: Graph) -> Graph:
@@ -44,26 +43,7 @@ def prepare(graph: Graph) -> Graph:
         kept = ", ".join(map(repr, graph.states))
         raise UnsupportedError(f"state that is kept between runs cannot be written: {kept}")
     _refuse_partial_sums(graph)
-    graph = rejoin_sums(graph)
-
-    def is_compound(node: Node) -> bool:
-        return isinstance(node.op, Fused | Composite) and rule_for(node) is None
-
-    while any(map(is_compound, graph.nodes)):
-        graph = visit(graph, lambda b, node: _spell_out(b, node) if is_compound(node) else None)
-    return graph
-
-
-def _spell_out(b: Rewriter, node: Node) -> Value:
-    op, inputs = node.op, [b[x] for x in node.inputs]
-    if isinstance(op, Fused):
-        inner = b.apply(op.core, *inputs[: op.arity])
-        return b.apply(op.epilogue, inner, *inputs[op.arity :], name=node.output.name)
-    assert isinstance(op, Composite)
-    result = op.decompose(b, *inputs)
-    if result not in inputs:
-        b.rename(result, node.output.name)
-    return result
+    return spell_out(rejoin_sums(graph), lambda node: rule_for(node) is not None)
 
 
 def _refuse_partial_sums(graph: Graph) -> None:

@@ -76,9 +76,8 @@ def sliced(out: Emitter, x: Tensor, picks: Sequence[range]) -> Tensor:
 @writes(Slice)
 def slice_(out: Emitter, node: Node, op: Slice) -> Placed:
     order = node.output.type.order
-    axes = zip(op.starts, op.sizes, op.steps, strict=True)
-    picks = [range(start, start + size * step, step) for start, size, step in axes]
-    return Placed(sliced(out, out.fetch(node.inputs[0], order), permuted(picks, order)), order)
+    x = out.fetch(node.inputs[0], order)
+    return Placed(sliced(out, x, permuted(op.ranges(), order)), order)
 
 
 def expanded(out: Emitter, x: Tensor, shape: Shape) -> Tensor:

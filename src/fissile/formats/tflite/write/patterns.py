@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache
-from math import pi, sqrt
 from typing import Any, NamedTuple
 
+from fissile.formats.formulas import erf_gelu, tanh_gelu
 from fissile.ir.graph import Node, Value
 from fissile.ir.types import FLOAT32
 from fissile.ops.elementwise import Map
@@ -22,15 +22,11 @@ class Function(NamedTuple):
     options: dict[str, Any]
 
 
-def _tanh_gelu(x: Expr) -> Expr:
-    return 0.5 * x * (1 + call(Fn.TANH, sqrt(2 / pi) * (x + 0.044715 * x * x * x)))
-
-
 _SPELLINGS: tuple[tuple[Function, Callable[[Expr], Expr]], ...] = (
     (Function("HARD_SWISH", {}), lambda x: x * (x + 3).clip(0, 6) / 6),
     (Function("HARD_SWISH", {}), lambda x: x * (x / 6 + 0.5).clip(0, 1)),
-    (Function("GELU", {}), lambda x: 0.5 * x * (1 + call(Fn.ERF, x * sqrt(0.5)))),
-    (Function("GELU", {"approximate": True}), _tanh_gelu),
+    (Function("GELU", {}), erf_gelu),
+    (Function("GELU", {"approximate": True}), tanh_gelu),
     (Function("ELU", {}), lambda x: select(x < 0, call(Fn.EXP, x) - 1, x)),
 )
 

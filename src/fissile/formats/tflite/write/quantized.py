@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fissile.formats.tflite.registry import ACTIVATION_RANGES
+from fissile.formats.tflite.conventions import ACTIVATION_RANGES
 from fissile.formats.tflite.write.broadcast import broadcast
 from fissile.formats.tflite.write.emitter import (
     Emitter,
@@ -30,7 +30,6 @@ from fissile.formats.tflite.write.reductions import reduced
 from fissile.ir.graph import Node, Value
 from fissile.ir.types import (
     FLOAT32,
-    FLOAT64,
     INT8,
     INT16,
     INT32,
@@ -46,7 +45,6 @@ from fissile.ops.expression import Expr, Fn, argument
 from fissile.ops.integer.arithmetic import match_arithmetic
 from fissile.ops.integer.grid import Grid, match_store
 from fissile.ops.integer.lookup import match_table
-from fissile.ops.integer.operands import known
 from fissile.ops.integer.quantize import match_convert, match_dequantize, match_quantize
 from fissile.ops.integer.quantized_sum import match_quantized_sum
 from fissile.ops.integer.requantize import Rounding, match_requantize
@@ -147,7 +145,7 @@ def _product(out: Emitter, node: Node) -> Placed | None:
         return None
     op, (x, w), axis = product.op, product.inputs, channel_axis(product)
     assert isinstance(op, Convolution | MatMul)
-    factors = _per_channel(_factors(node), product.output, axis)
+    factors = _per_channel(found.factors, product.output, axis)
     if found.bias is not None and found.bias.constant is None:
         return None
     biases = _per_channel(found.bias.array if found.bias else np.zeros(1), product.output, axis)
@@ -209,27 +207,6 @@ def _per_channel(array: Array | None, y: Value, axis: int) -> Array | None:
     if array is None or (array.size != 1 and not array.size == array.shape[axis] == y.shape[axis]):
         return None
     return np.resize(array, y.shape[axis])
-
-
-def _factors(node: Node) -> Array | None:
-    """What a requantisation multiplies its sums by."""
-    stored = match_store(node)
-    assert stored is not None
-    steps, shift = stored[0], None
-    if steps.fn is Fn.CAST:
-        steps = steps.operands[0]
-    if steps.fn is Fn.RESCALE:
-        multiplier, shift = (known(node, part) for part in steps.operands[1:])
-        shift = None if shift is None else shift - 31
-    elif steps.fn is Fn.SHIFT_RIGHT:
-        multiplier = known(node, steps.operands[0].operands[0].operands[1])
-        shift = known(node, steps.operands[1])
-        shift = None if shift is None else -shift
-    else:
-        multiplier, shift = known(node, steps.operands[0].operands[1]), np.array(0)
-    if multiplier is None or shift is None:
-        return None
-    return np.asarray(np.ldexp(multiplier.astype(FLOAT64), shift.astype(INT32)))
 
 
 def _weight_scales(w: Value, implied: Array, rounding: Rounding) -> tuple[float, ...]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fissile.formats.tflite.rules.images import nearest_picks
+from fissile.formats.tflite.conventions import nearest_picks
 from fissile.formats.tflite.write.broadcast import broadcast
 from fissile.formats.tflite.write.emitter import Emitter, Placed, Tensor, constant, integers, writes
 from fissile.formats.tflite.write.moves import NHWC, sliced, taken

@@ -1,0 +1,34 @@
+"""Spells out, for a writer, the fused and composite ops that its format lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ops.composite import Composite
+from fissile.ops.elementwise import Fused
+from fissile.ops.visitor import Rewriter, visit
+
+
+def spell_out(graph: Graph, keeps: Callable[[Node], bool]) -> Graph:
+    """The graph with no compound ops but those that the format `keeps`."""
+
+    def is_due(node: Node) -> bool:
+        return isinstance(node.op, Fused | Composite) and not keeps(node)
+
+    while any(map(is_due, graph.nodes)):
+        graph = visit(graph, lambda b, node: _parts(b, node) if is_due(node) else None)
+    return graph
+
+
+def _parts(b: Rewriter, node: Node) -> Value:
+    """The last of them takes the name of the node's output."""
+    op, inputs = node.op, [b[x] for x in node.inputs]
+    if isinstance(op, Fused):
+        inner = b.apply(op.core, *inputs[: op.arity])
+        return b.apply(op.epilogue, inner, *inputs[op.arity :], name=node.output.name)
+    assert isinstance(op, Composite)
+    result = op.decompose(b, *inputs)
+    if result not in inputs:
+        b.rename(result, node.output.name)
+    return result

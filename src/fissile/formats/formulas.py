@@ -1,0 +1,36 @@
+"""Elementwise functions that both formats have, and that are no single `Fn`."""
+
+from __future__ import annotations
+
+from math import pi, sqrt
+
+from fissile.ops.expression import Expr, Fn, call, select
+
+
+def erf_gelu(x: Expr) -> Expr:
+    return x * 0.5 * (call(Fn.ERF, x * sqrt(0.5)) + 1)
+
+
+def tanh_gelu(x: Expr) -> Expr:
+    return x * 0.5 * (call(Fn.TANH, (x + x * x * x * 0.044715) * sqrt(2 / pi)) + 1)
+
+
+def leaky(x: Expr, slope: Expr | float) -> Expr:
+    return select(x < 0, x * slope, x)
+
+
+def floor_remainder(x: Expr, y: Expr) -> Expr:
+    """The remainder that has the divisor's sign, as in Python."""
+    rest = call(Fn.REMAINDER, x, y)
+    return select(_opposed(rest, y), rest + y, rest)
+
+
+def floor_quotient(x: Expr, y: Expr) -> Expr:
+    """x / y, rounded toward minus infinity."""
+    if x.dtype.kind == "f":
+        return call(Fn.FLOOR, x / y)
+    return x / y - _opposed(call(Fn.REMAINDER, x, y), y).cast(x.dtype)
+
+
+def _opposed(x: Expr, y: Expr) -> Expr:
+    return call(Fn.OR, call(Fn.AND, x < 0, y > 0), call(Fn.AND, x > 0, y < 0))
