@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
+import fissile
 from fissile.errors import UnsupportedError
 from tests.support.onnx_files import assert_as_peer, make_model, one_node, run, run_peer
 from tests.support.ops import between, flip, pick
@@ -398,3 +399,10 @@ def test_a_node_answers_as_onnx_runtime_does(generate):
         except Exception as error:
             error.add_note(f"seed {seed}: {model.opset_import[0]} {model.graph.node[0]}")
             raise
+
+
+def test_softplus_keeps_its_digits_far_below_zero():
+    model, feeds = one_node("Softplus", np.linspace(-60, 20, 200, dtype="f"))
+    expected = np.logaddexp(0, feeds["x0"].astype("d"))
+    for results in (run(model, feeds), fissile.compile(model, threads=1).run(feeds)):
+        np.testing.assert_allclose(results["y0"], expected, rtol=1e-5)

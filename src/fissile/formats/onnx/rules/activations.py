@@ -99,7 +99,10 @@ def swish(x: Expr, *, alpha: float = 1.0) -> Expr:
 @activation("Softplus")
 def softplus(x: Expr) -> Expr:
     # Split at zero, so that the exponential cannot overflow.
-    return x.clip(0) + call(Fn.LOG, call(Fn.EXP, -call(Fn.ABS, x)) + 1)
+    tail = call(Fn.EXP, -call(Fn.ABS, x))
+    total = tail + 1
+    # Far below zero, the whole result is what that sum rounded away.
+    return x.clip(0) + call(Fn.LOG, total) + (tail - (total - 1))
 
 
 @activation("Softsign")
