@@ -1,6 +1,8 @@
 """What fissile's own tools ask of a compiled model."""
 
 import copy
+import pickle
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -35,6 +37,16 @@ def test_a_report_that_needs_data_does_not_ask_for_shapes_that_were_given():
     assert "shapes=" not in str(caught.value)
 
 
-def test_a_copy_runs_apart_from_its_original():
-    model = fissile.compile(RESHAPE)
-    assert dispatcher_of(copy.copy(model)) is not dispatcher_of(model)
+def test_a_state_is_kept_between_runs_and_each_copy_has_its_own():
+    b = fissile.Builder()
+    total = b.add(b.input("x", (1,)), b.input("state", (1,)))
+    graph = b.build({"total": total, "next": total})
+    model = fissile.compile(replace(graph, states={"state": "next"}))
+
+    def count(model):
+        return {name: y.item() for name, y in model.run({"x": np.ones(1, np.float32)}).items()}
+
+    assert [count(model), count(model)] == [{"total": 1}, {"total": 2}]
+    copies = [copy.copy(model), pickle.loads(pickle.dumps(model))]
+    model.reset()
+    assert [count(each)["total"] for each in (model, *copies)] == [1, 3, 3]
