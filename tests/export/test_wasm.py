@@ -17,6 +17,10 @@ const seen = steps.map((x) => Object.values(x).map((y) => [...y]));
 for (const wrong of [undefined, [1, 2], Float32Array.of(1), Int32Array.of(1, 2)]) {
   try { model.run({ [inputs[0].name]: wrong }); } catch (error) { seen.push(error.name); }
 }
+for (const extra of ["typo", "before"]) {
+  const feeds = { [inputs[0].name]: Float32Array.of(1, 2), [extra]: Float32Array.of(1, 2) };
+  try { model.run(feeds); } catch (error) { seen.push(error.message.split(";")[0]); }
+}
 console.log(JSON.stringify([inputs.map((x) => x.name), ...seen]));
 """
 NAME = '`${x}"\\\n\u2028</script>'
@@ -34,7 +38,8 @@ def test_the_module_keeps_state_and_checks_its_feeds(tmp_path):
     built.write(tmp_path)
     (tmp_path / "main.mjs").write_text(SCRIPT)
     found = json.loads(output_of("node", tmp_path / "main.mjs"))
-    assert found == [[NAME], [[2, 4]], [[4, 8]], [[2, 4]], *["TypeError"] * 4]
+    refusals = [*["TypeError"] * 4, 'there is no input "typo"', 'there is no input "before"']
+    assert found == [[NAME], [[2, 4]], [[4, 8]], [[2, 4]], *refusals]
     assert b'Outputs {\n  "twice": Float32Array;\n}' in built.files["sums.d.mts"]
 
 

@@ -92,7 +92,7 @@ def test_off_writes_nothing(tmp_path, monkeypatch):
 
 
 def test_the_oldest_entries_go_first(folder, monkeypatch):
-    monkeypatch.setattr(cache, "LIMIT_BYTES", 2500)
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 10_000)
     for age in range(5):
         Cache(folder).put(f"key{age}", bytes(1000))
         os.utime(folder / f"key{age}.entry", (age, age))
@@ -109,16 +109,37 @@ def test_a_full_disk_leaves_no_part_of_an_entry(folder):
         count = compiled_functions()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert not list(folder.glob("*.partial"))
+    assert not list(folder.glob("*-draft"))
     assert compiled_functions() == count > 0
 
 
 def test_what_a_killed_writer_left_is_trimmed_too(folder, monkeypatch):
     monkeypatch.setattr(cache, "LIMIT_BYTES", 500)
     folder.mkdir()
-    (folder / "left.partial").write_bytes(bytes(1000))
+    for name in ("left.entry-draft", "download.partial"):
+        (folder / name).write_bytes(bytes(1000))
     Cache(folder).put("key", b"code")
-    assert [entry.name for entry in folder.iterdir()] == ["key.entry"]
+    assert sorted(entry.name for entry in folder.iterdir()) == ["download.partial", "key.entry"]
+
+
+def test_one_model_cannot_outgrow_the_limit_with_small_entries(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 10 * 4096)
+    store = Cache(folder)
+    for key in range(50):
+        store.put(str(key), b"a name")
+    assert len(list(folder.iterdir())) == 11
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs POSIX users")
+@pytest.mark.parametrize("named", ["", "~/cache"])
+def test_a_user_without_a_home_has_no_cache(tmp_path, monkeypatch, named):
+    monkeypatch.setenv("FISSILE_CACHE", named)
+    for variable in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert compiled_functions() > 0
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it needs symbolic links")

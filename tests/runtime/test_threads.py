@@ -1,18 +1,25 @@
 """The pool's life: it sleeps, wakes, survives a fork and an interrupt, and ends with its model."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
 import threading
 import time
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import fissile
 from fissile.api import dispatcher_of
 from fissile.runtime import pool
+from fissile.runtime.cache import Cache
+from fissile.runtime.loader import Loader
 from fissile.runtime.watch import Watch
+from fissile.targets.cpu.dsl import Code
+from fissile.targets.cpu.machine import host
+from tests.support.answers import assert_same_outputs
 from tests.support.graphs import feeds_for
 from tests.support.running import program_of
 
@@ -83,6 +90,33 @@ def test_a_long_run_shows_progress_and_can_be_stopped():
     assert 0 <= shares[0] < 1
     assert np.isnan(out["output"]).any()
     assert not np.isnan(model.run(feeds, out)["output"]).any()
+
+
+def test_a_system_with_no_thread_to_give_still_runs_the_model(monkeypatch):
+    alone, feeds = blur(48, threads=1)
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr("fissile.runtime.executable.LONG_CYCLES", 0)
+    monkeypatch.setattr("fissile.runtime.weights.SHARED_BYTES", 0)
+    model, _ = blur(48, threads=3)
+    assert_same_outputs(model.run(feeds), alone.run(feeds))
+
+
+def test_an_interrupted_link_can_be_tried_again(monkeypatch):
+    loader, link = Loader(host(), Cache(None)), llvm.JITLibraryBuilder.link
+
+    def interrupted(*arguments):
+        link(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(llvm.JITLibraryBuilder, "link", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            loader.load((), lambda: Code(host()))
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(loader.load((), lambda: Code(host())))() == 0
 
 
 def test_the_callers_subnormals_are_left_alone():

@@ -55,12 +55,16 @@ class Entries:
         with code.when((arena.address() & (ALIGNMENT - 1)).differs(0)):
             code.leave(Status.MISALIGNED.value)
         callers = self._callers(code)
-        given = [code.pointer_parameter().address() for _ in range(2 * (streamed or parallel))]
+        if streamed or parallel:
+            callback, context = (code.pointer_parameter().address() for _ in range(2))
         feed = None
         if self.picture is not None:
             image = self.picture.position
-            reader = given if streamed else [_address(code, Symbol.COPY), callers[image]]
-            feed = _record(code, Feed.SIZE, {Feed.READ: reader[0], Feed.CONTEXT: reader[1]})
+            if streamed:
+                reader = {Feed.READ: callback, Feed.CONTEXT: context}
+            else:
+                reader = {Feed.READ: _address(code, Symbol.COPY), Feed.CONTEXT: callers[image]}
+            feed = _record(code, Feed.SIZE, reader)
             callers[image] = feed.address()
         fields: dict[int, Val] = {
             CallField.TABLE: _address(code, Symbol.TABLE),
@@ -71,7 +75,7 @@ class Entries:
             CallField.ARENA: arena.address(),
         }
         if parallel:
-            pool = {_Pool.PARALLEL_FOR: given[0], _Pool.CONTEXT: given[1]}
+            pool = {_Pool.PARALLEL_FOR: callback, _Pool.CONTEXT: context}
             fields[CallField.POOL] = _record(code, _Pool.SIZE, pool).address()
             fields[CallField.PARALLEL_FOR] = _address(code, Symbol.SHARE)
         call = _record(code, CallField.SIZE, fields)
@@ -98,12 +102,13 @@ class Entries:
 def share_function(machine: Machine) -> Code:
     """The driver's parallel-for: asks the caller's for one job for each worker."""
     code = Code(machine)
-    pool, _, call = code.pointer_parameter(code.word), *(code.pointer_parameter() for _ in range(2))
+    pool = code.pointer_parameter(code.word)
+    code.pointer_parameter()  # the task function, which a job knows by its symbol
+    call = code.pointer_parameter()
     tasks, workers = code.word_parameter(), code.word_parameter()
     pool[_Pool.CALL], pool[_Pool.NEXT], pool[_Pool.TASKS] = call.address(), 0, tasks
-    parallel_for, context = (
-        code.pointer(pool[f], UINT8) for f in (_Pool.PARALLEL_FOR, _Pool.CONTEXT)
-    )
+    parallel_for = code.pointer(pool[_Pool.PARALLEL_FOR], UINT8)
+    context = code.pointer(pool[_Pool.CONTEXT], UINT8)
     code.call_void(parallel_for, context, _pointer(code, Symbol.JOB), pool, workers.to(INT32))
     return code
 

@@ -35,6 +35,12 @@ export async function load(source = new URL(`${MODEL.name}.wasm`, import.meta.ur
   }
 
   function run(feeds) {
+    const names = inputs.map(({ name }) => name);
+    const unknown = Object.keys(feeds).find((name) => !names.includes(name));
+    if (unknown !== undefined) {
+      const known = JSON.stringify(names);
+      throw new TypeError(`there is no input ${JSON.stringify(unknown)}; there are ${known}`);
+    }
     for (const input of inputs) {
       const given = feeds[input.name];
       if (given?.[Symbol.toStringTag] !== input.array || given.length !== size(input)) {

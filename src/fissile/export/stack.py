@@ -16,7 +16,7 @@ HELPER_BYTES = 128
 WIDEST_RISCV_VECTOR = 128
 """In bytes. RISC-V spills registers of whatever width the processor has."""
 
-_CALLS_HELPER = re.compile(r"\s(?:bl|callq?)\s+(?:mem[a-z]+|__\w+)")
+_CALLS_HELPER = re.compile(r"\s(?:bl|callq?)\s+(?:_?mem[a-z]+|_?bzero|__\w+)")
 
 
 def frames(assembly: str, functions: Iterable[str], machine: Machine) -> dict[str, int]:
@@ -36,7 +36,8 @@ def _frame(body: str, machine: Machine) -> int:
     if machine.is_x86:
         pushed = 8 * (1 + len(re.findall(r"\spushq\s", body)))
         lowered = _numbers(r"(?:subq\s+\$|addq\s+\$-|andq\s+\$-)(\d+), %rsp", body)
-        return pushed + sum(lowered)
+        probed = _numbers(r"movl\s+\$(\d+), %eax\s+callq\s+_+chkstk", body)  # Windows, over a page
+        return pushed + sum(lowered) + sum(probed)
     if machine.is_cortex_m:
         saved = re.findall(r"\s(v?)push(?:\.w)?\s+\{(.*)\}", body)
         pushed = sum((8 if wide else 4) * len(names.split(",")) for wide, names in saved)

@@ -16,7 +16,9 @@ def machine_for(target: str) -> Machine:
         # SVE would make the stack's size depend on the width of the processor's vectors.
         here = host()
         kept = [name for name in here.features.split(",") if not name.startswith("+amx")]
-        return replace(here, features=",".join(filter(None, kept + ["-sve"] * here.is_arm64)))
+        if here.is_arm64:
+            kept.append("-sve")
+        return replace(here, features=",".join(kept))
     if target not in MACHINES:
         raise InputError(
             f"there is no target {target!r}\n  there are {', '.join([HOST, *MACHINES])}"

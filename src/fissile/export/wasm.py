@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from importlib.resources import files
 from pathlib import Path
 
@@ -43,7 +43,7 @@ def web_files(model: Interface, image: bytes, linker: str) -> dict[str, bytes]:
         "outputs": _described(model.outputs),
         "states": list(model.states.items()),
     }
-    runner = files(__package__).joinpath("runner.mjs").read_text()
+    runner = files(__package__).joinpath("runner.mjs").read_text("utf-8")
     script = f"const MODEL = {json.dumps(description, indent=2)};\n\n{runner}"
     return {
         f"{model.name}.wasm": _link(model, image, linker),
@@ -78,17 +78,15 @@ def _described(tensors: Mapping[str, TensorType]) -> list[dict[str, object]]:
 
 
 def _types(model: Interface) -> str:
-    hidden = (set(model.states), set(model.states.values()))
-    inputs, outputs = (
-        "".join(
-            f"  {json.dumps(name)}: {_array(type)};\n"
-            for name, type in tensors.items()
-            if name not in states
-        )
-        for tensors, states in zip((model.inputs, model.outputs), hidden, strict=True)
+    inputs = _declaration("Inputs", model.inputs, hidden=model.states.keys())
+    outputs = _declaration("Outputs", model.outputs, hidden=model.states.values())
+    return inputs + outputs + files(__package__).joinpath("runner.d.mts").read_text("utf-8")
+
+
+def _declaration(title: str, tensors: Mapping[str, TensorType], hidden: Container[str]) -> str:
+    members = "".join(
+        f"  {json.dumps(name)}: {_array(type)};\n"
+        for name, type in tensors.items()
+        if name not in hidden
     )
-    shared = files(__package__).joinpath("runner.d.mts").read_text()
-    return (
-        f"export interface Inputs {{\n{inputs}}}\n\n"
-        f"export interface Outputs {{\n{outputs}}}\n\n{shared}"
-    )
+    return f"export interface {title} {{\n{members}}}\n\n"

@@ -11,7 +11,12 @@ from pathlib import Path
 from fissile.system import is_private
 
 LIMIT_BYTES = 256 * 2**20
+_TRIM_EVERY = 1 / 64
+"""The part of the limit that may be written before the folder is measured again."""
+_BLOCK_BYTES = 4096
+"""What even the smallest entry takes of a disk."""
 _DIGEST_BYTES = 32
+_ENTRY, _DRAFT = ".entry", ".entry-draft"
 
 
 class Cache:
@@ -19,7 +24,8 @@ class Cache:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._trimmed = False
+        self._allowance = 0.0
+        """Bytes until the next trim."""
 
     @staticmethod
     def default() -> Cache:
@@ -27,17 +33,16 @@ class Cache:
         named = os.environ.get("FISSILE_CACHE", "")
         if named.lower() == "off":
             return Cache(None)
-        if named:
-            return Cache(Path(named).expanduser())
-        import platformdirs
-
-        return Cache(platformdirs.user_cache_path("fissile"))
+        try:
+            return Cache(Path(named or _users_folder()).expanduser())
+        except RuntimeError:  # there is no such home, as for a container's nameless user
+            return Cache(None)
 
     def get(self, key: str) -> bytes | None:
         if self._folder is None:
             return None
         try:
-            with (self._folder / f"{key}.entry").open("rb") as file:
+            with (self._folder / (key + _ENTRY)).open("rb") as file:
                 if not is_private(os.fstat(file.fileno())):  # it is code, and will be run
                     return None
                 digest, contents = file.read(_DIGEST_BYTES), file.read()
@@ -50,31 +55,43 @@ class Cache:
             return
         with suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._trim(self._folder)
-            handle, partial = tempfile.mkstemp(".partial", dir=self._folder)
+            if self._allowance <= 0:
+                self._allowance = LIMIT_BYTES * _TRIM_EVERY
+                _trim(self._folder)
+            self._allowance -= _on_disk(_DIGEST_BYTES + len(contents))
+            handle, draft = tempfile.mkstemp(_DRAFT, dir=self._folder)
             try:
                 with os.fdopen(handle, "wb") as file:
                     file.write(_digest(key, contents) + contents)
-                os.replace(partial, self._folder / f"{key}.entry")
+                os.replace(draft, self._folder / (key + _ENTRY))
             finally:
-                Path(partial).unlink(missing_ok=True)
+                Path(draft).unlink(missing_ok=True)
 
-    def _trim(self, folder: Path) -> None:
-        """Before the first write, drops the oldest entries beyond the limit."""
-        if self._trimmed:
-            return
-        self._trimmed = True
-        entries = []
-        with os.scandir(folder) as listing:
-            for entry in listing:
-                if entry.name.endswith((".entry", ".partial")):  # a killed writer leaves the second
-                    with suppress(FileNotFoundError):  # another process has just removed it
-                        entries.append((entry.stat(), entry.path))
-        total = 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-            total += status.st_size
-            if total > LIMIT_BYTES:
-                Path(path).unlink(missing_ok=True)
+
+def _users_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("fissile")
+
+
+def _trim(folder: Path) -> None:
+    """Drops the oldest entries beyond the limit, and with them the drafts of killed writers."""
+    entries = []
+    with os.scandir(folder) as listing:
+        for entry in listing:
+            if entry.name.endswith((_ENTRY, _DRAFT)):
+                with suppress(FileNotFoundError):  # another process has just removed it
+                    entries.append((entry.stat(), entry.path))
+    total = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        total += _on_disk(status.st_size)
+        if total > LIMIT_BYTES:
+            with suppress(OSError):  # it is gone, another user's or, on Windows, open
+                os.unlink(path)
+
+
+def _on_disk(nbytes: int) -> int:
+    return -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def _digest(key: str, contents: bytes) -> bytes:

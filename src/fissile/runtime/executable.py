@@ -16,9 +16,9 @@ from fissile.errors import DeviceError, Error, InputError
 from fissile.ir.types import INT64, Array
 from fissile.plan.emit.driver import CANCELLED, CallField, run_function, task_function
 from fissile.plan.emit.table import encode
-from fissile.plan.program import Group, Program, Stage
+from fissile.plan.program import Group, Program
 from fissile.runtime.engine import Engine, Workspace
-from fissile.runtime.watch import Watch
+from fissile.runtime.watch import Reading, Watch
 from fissile.system import address
 from fissile.targets.cpu.target import CPU
 from fissile.targets.registry import Setting, open_target
@@ -75,17 +75,17 @@ class NativeSegment:
         table, machine, self._loader = encode(groups), engine.machine, engine.loader
         kernels = [self._loader.load_kernel(*key) for key in table.kernels]
         self._stages, self._weights = table.stages, weights
-        self._lists = [
-            np.array(words, INT64) for words in (table.words, kernels, [*map(address, weights)])
-        ]
-        fields = (CallField.TABLE, CallField.KERNELS, CallField.WEIGHTS)
-        self._settings = [
-            (int(f), address(words)) for f, words in zip(fields, self._lists, strict=True)
-        ]
-        self._settings += [
-            (int(CallField.TASK), self._task(watched=False)),
-            (int(CallField.STATUS), 0),
-        ]
+        self._words = np.array(table.words, INT64)
+        self._kernels = np.array(kernels, INT64)
+        self._weight_addresses = np.array([address(array) for array in weights], INT64)
+        settings = {
+            CallField.TABLE: address(self._words),
+            CallField.KERNELS: address(self._kernels),
+            CallField.WEIGHTS: address(self._weight_addresses),
+            CallField.TASK: self._task(watched=False),
+            CallField.STATUS: 0,
+        }
+        self._settings = [(int(field), value) for field, value in settings.items()]
         entry = self._loader.load(run_function, partial(run_function, machine))
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(entry)
         offers = (stage.pace.offer for stage in table.stages.values())
@@ -112,14 +112,14 @@ class NativeSegment:
             raise InputError(f"node {stage.node.name!r}: {stage.pace.offer.fault}")
 
     def _run_watched(self, workspace: Workspace, tensors: Sequence[Array], watch: Watch) -> None:
-        counters = np.zeros(len(self._lists[0]), INT64)
+        counters = np.zeros(len(self._words), INT64)
         workspace.call[CallField.TASK] = self._task(watched=True)
         workspace.call[CallField.WATCH] = address(counters)
 
-        def readings() -> Iterator[tuple[Stage, int, int]]:
+        def readings() -> Iterator[Reading]:
             for at, stage in self._stages.items():
                 if stage.pace.offer is not None:
-                    yield stage, int(counters[at]), int(counters[at + 1])
+                    yield Reading(stage, int(counters[at]), int(counters[at + 1]))
 
         with watch.segment(readings, CPU):
             if self._is_long:
@@ -135,13 +135,19 @@ class NativeSegment:
             self._entry(workspace.address)
             finished.set()
 
-        threading.Thread(target=work, args=(held,), name="fissile-run").start()
+        thread = threading.Thread(target=work, args=(held,), name="fissile-run")
         try:
+            try:
+                thread.start()
+            except RuntimeError:  # the system has no thread to give
+                self._entry(workspace.address)
+                return
             while not finished.wait(0.1):
                 poll()
         except BaseException:
             workspace.call[CallField.STATUS] = CANCELLED
-            finished.wait()
+            if thread.is_alive():
+                finished.wait()
             raise
 
 
@@ -180,7 +186,7 @@ class DeviceSegment:
         self._stages = [stage for group in groups for stage in group.stages if stage.pace.offer]
 
     def run(self, workspace: Workspace, tensors: Sequence[Array], watch: Watch | None) -> None:
-        readings: list[tuple[Stage, int, int]] = []
+        readings: list[Reading] = []
         finished = None if watch is None else partial(self._note, watch, readings)
         with (
             watch.segment(readings.__iter__, self._target) if watch else nullcontext(),
@@ -188,9 +194,7 @@ class DeviceSegment:
         ):
             self._runner(Run((workspace.arena, *tensors), workspace.kept, finished))
 
-    def _note(
-        self, watch: Watch, readings: list[tuple[Stage, int, int]], position: int, seconds: float
-    ) -> None:
+    def _note(self, watch: Watch, readings: list[Reading], position: int, seconds: float) -> None:
         stage = self._stages[position]
-        readings.append((stage, 1 + int(seconds * 1e9), stage.node.output.type.size))
+        readings.append(Reading(stage, 1 + int(seconds * 1e9), stage.node.output.type.size))
         watch.advance(readings[-1:])

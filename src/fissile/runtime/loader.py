@@ -17,6 +17,7 @@ import pickle
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -41,6 +42,7 @@ class Loader:
         self._cache = cache
         self._by_key: dict[Hashable, str] = {}
         self._by_name: dict[str, llvm.ResourceTracker] = {}
+        self._libraries = count()
         self._jit = _new_linker(machine)
         self._toolchain = f"{llvm.llvm_version_info} {assemble.RECIPE} {machine}".encode()
 
@@ -91,7 +93,9 @@ class Loader:
 
     def _link(self, name: str, image: bytes) -> None:
         library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        self._by_name[name] = library.export_symbol(name).link(self._jit, name)
+        # A link that was interrupted has used up its library's name, so each gets a new one.
+        linked = library.export_symbol(name).link(self._jit, f"library{next(self._libraries)}")
+        self._by_name.setdefault(name, linked)
 
     def _address(self, name: str) -> int:
         return int(self._by_name[name][name])

@@ -33,8 +33,17 @@ _SPINS = 6000
 _BITS = 24
 """A slot holds the next task, then the end of its range, then how many workers may take from it."""
 
+# Python's own locks are plain semaphores on every system, and are safe without the GIL.
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
+_acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+
 
 class _Shared(IntEnum):
+    """The pool's words. Those that threads write often lie apart, in cache lines of their own."""
+
     TASK = 0
     CALL = 1
     STOP = 2
@@ -66,22 +75,23 @@ class Pool:
         serve, stop = signature(load(_serve)), signature(load(_stop))
         words = system.allocate(8 * (_Shared.WORKERS + threads * _Worker.SIZE)).view(INT64)
         self.address, self._words = system.address(words), words
-        # Python's own locks are plain semaphores on every system, and are safe without the GIL.
-        api = ctypes.pythonapi
-        words[_Shared.ACQUIRE] = system.function_address(api.PyThread_acquire_lock)
-        words[_Shared.RELEASE] = system.function_address(api.PyThread_release_lock)
+        words[_Shared.ACQUIRE] = system.function_address(_acquire_lock)
+        words[_Shared.RELEASE] = system.function_address(ctypes.pythonapi.PyThread_release_lock)
         words[_Shared.YIELD] = system.yield_function()
         weakref.finalize(self, _shut_down, stop, words, threads, loader)
         for worker in range(1, threads):
-            lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))()
-            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-                ("PyThread_acquire_lock", api)
-            )(lock, 1)
+            lock = _new_lock()
+            _acquire_lock(lock, 1)
             words[_Shared.WORKERS + worker * _Worker.SIZE + _Worker.LOCK] = lock
             arguments = (serve, words, worker, lock, loader)
-            threading.Thread(
+            thread = threading.Thread(
                 target=_live, args=arguments, name=f"fissile-{worker}", daemon=True
-            ).start()
+            )
+            try:
+                thread.start()
+            except RuntimeError:  # the system has no more to give, and the others take its tasks
+                _free_lock(lock)
+                break
 
     @property
     def sleeping(self) -> int:
@@ -94,10 +104,11 @@ def _live(
 ) -> None:
     """Holds on to the pool's memory and code for as long as the worker runs in them."""
     serve(system.address(words), worker)
-    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))(lock)
+    _free_lock(lock)
 
 
 def _shut_down(stop: Callable[[int, int], int], words: Array, threads: int, code: Loader) -> None:
+    """`code` is given only so that it outlives this call."""
     stop(system.address(words), threads)
 
 

@@ -7,13 +7,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from fissile.ir.graph import Node
 from fissile.plan.program import Program, Stage
 
-Readings: TypeAlias = Iterable[tuple[Stage, int, int]]
-"""For each stage of a segment: its clock ticks on all threads, and its elements done."""
+
+class Reading(NamedTuple):
+    """How far one stage of a segment is."""
+
+    stage: Stage
+    ticks: int
+    """Of the clock, summed over all threads."""
+    elements: int
 
 
 class Span(NamedTuple):
@@ -39,25 +45,23 @@ class Watch:
         self._cycles = {s.node: s.pace.offer.cycles for s in program.stages if s.pace.offer}
         self.seconds, self.spans, self._shares = {}, [], {}
 
-    def advance(self, readings: Readings) -> None:
+    def advance(self, readings: Iterable[Reading]) -> None:
         with self._lock:  # each device reports from its own thread
-            self._advance(readings)
-
-    def _advance(self, readings: Readings) -> None:
-        for stage, _, elements in readings:
-            self._shares[stage.node] = min(elements / max(prod(stage.extents), 1), 1)
-        if self._progress is not None:
-            done = sum(self._cycles[node] * share for node, share in self._shares.items())
-            self._progress(done / max(sum(self._cycles.values()), 1))
+            for stage, _, elements in readings:
+                self._shares[stage.node] = min(elements / max(prod(stage.extents), 1), 1)
+            if self._progress is not None:
+                done = sum(self._cycles[node] * share for node, share in self._shares.items())
+                self._progress(done / max(sum(self._cycles.values()), 1))
 
     @contextmanager
-    def segment(self, read: Callable[[], Readings], target: str) -> Iterator[None]:
+    def segment(self, read: Callable[[], Iterable[Reading]], target: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
         elapsed, readings = time.perf_counter() - began, list(read())
-        total = max(sum(ticks for _, ticks, _ in readings), 1)
+        total = max(sum(reading.ticks for reading in readings), 1)
         self.seconds |= {stage.node: elapsed * ticks / total for stage, ticks, _ in readings}
-        self.spans.append(Span(target, began, began + elapsed, tuple(s for s, _, _ in readings)))
+        stages = tuple(reading.stage for reading in readings)
+        self.spans.append(Span(target, began, began + elapsed, stages))
         self.advance(readings)
 
     def steps(self, span: Span) -> Iterator[tuple[Stage, float, float]]:

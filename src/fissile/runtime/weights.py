@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -37,17 +38,23 @@ class WeightStore:
                 new.append((weights, held))
                 start += aligned(weights.nbytes)
             result.append(held)
-        if self._threads > 1 and missing > SHARED_BYTES:
-            from concurrent.futures import ThreadPoolExecutor
-
-            with ThreadPoolExecutor(min(self._threads, MOST_PACKERS)) as packers:
-                list(packers.map(_pack, new))
-        else:
-            list(map(_pack, new))
+        _pack_all(new, min(self._threads, MOST_PACKERS) if missing > SHARED_BYTES else 1)
         # Only now: the traceback of an interrupt would keep half-packed bytes alive.
         self._held.update((weights.key, held) for weights, held in new)
         self.packed += missing
         return result
+
+
+def _pack_all(jobs: Sequence[tuple[Weights, Array]], threads: int) -> None:
+    if threads > 1:
+        from concurrent.futures import ThreadPoolExecutor
+
+        # The system may have no thread to give. Any other failure will happen again below.
+        with suppress(RuntimeError), ThreadPoolExecutor(threads) as packers:
+            list(packers.map(_pack, jobs))
+            return
+    for job in jobs:
+        _pack(job)
 
 
 def _pack(job: tuple[Weights, Array]) -> None:

@@ -18,6 +18,7 @@ import pyopencl as cl
 from fissile.errors import DeviceError
 from fissile.ir.types import INT32, Array
 from fissile.targets.opencl.profile import Profile
+from fissile.targets.opencl.regions import Rectangle
 from fissile.targets.opencl.source import NAME, Family, preamble
 
 COPY_VARIABLE = "FISSILE_OPENCL_COPY"
@@ -142,13 +143,13 @@ class Device:
         """Those that are new make one program, since each program has a fixed cost."""
         names = ["k" + hashlib.sha256(text.encode()).hexdigest()[:24] for text in texts]
         found = {name: held for name in names if (held := self._kernels.get(name))}
-        if new := {
-            n: t.replace(NAME, n) for n, t in zip(names, texts, strict=True) if n not in found
-        }:
+        new = {name: text for name, text in zip(names, texts, strict=True) if name not in found}
+        if new:
             options = ["-w"]
             if self._handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
                 options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-            source = preamble(self.profile) + "\n".join(new.values())
+            named = (text.replace(NAME, name) for name, text in new.items())
+            source = preamble(self.profile) + "\n".join(named)
             program = cl.Program(self.queue.context, source).build(options)
             for name in new:
                 found[name] = self._kernels[name] = Held(cl.Kernel(program, name), program)
@@ -167,9 +168,9 @@ class Device:
         padded = -(-items // group) * group
         return cl.enqueue_nd_range_kernel(self.queue, kernel.handle, (padded,), (group,))
 
-    def move(self, buffer: Any, host: Array, upload: bool, offset: int, *rows: int) -> Any:
-        """Copies the same bytes of both. `rows` is their length, their number and their pitch."""
-        length, count, pitch = rows
+    def move(self, buffer: Any, host: Array, rectangle: Rectangle, *, upload: bool) -> Any:
+        """Copies the same bytes of both, to the device or from it."""
+        offset, length, count, pitch = rectangle
         if count == 1:
             part = host[offset : offset + length]
             if upload:

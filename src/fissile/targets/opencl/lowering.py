@@ -12,15 +12,17 @@ from fissile.targets.opencl.profile import Profile
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {4: "float", 8: "double"}
-_BUILT_IN = {
-    **{Fn[name.upper()]: name for name in ("sqrt", "exp", "log", "erf", "floor", "ceil", "pow")},
-    **{Fn[f"{a}{name}{h}".upper()]: f"{a}{name}{h}" for a in ("", "a") for h in ("", "h")
-       for name in ("sin", "cos", "tan")},
+_SAME_NAME = (
+    *(Fn.SQRT, Fn.EXP, Fn.LOG, Fn.ERF, Fn.FLOOR, Fn.CEIL, Fn.POW),
+    *(Fn.SIN, Fn.COS, Fn.TAN, Fn.ASIN, Fn.ACOS, Fn.ATAN),
+    *(Fn.SINH, Fn.COSH, Fn.TANH, Fn.ASINH, Fn.ACOSH, Fn.ATANH),
+)
+_BUILT_IN = {fn: fn.name.lower() for fn in _SAME_NAME} | {
     Fn.ABS: "fabs",
     Fn.REMAINDER: "fmod",
     Fn.ROUND: "rint",
     Fn.ROUND_AWAY: "round",
-}  # fmt: skip
+}
 _ARITHMETIC = {Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*"}
 _BITWISE = {Fn.AND: "&", Fn.OR: "|", Fn.XOR: "^"}
 _COMPARISONS = {Fn.EQUAL: "==", Fn.LESS: "<", Fn.LESS_EQUAL: "<="}
@@ -41,15 +43,12 @@ def has_type(dtype: DType, profile: Profile) -> bool:
 
 
 def can_lower(body: Expr, profile: Profile) -> bool:
-    return all(
-        has_type(node.dtype, profile)
-        and (
-            node.operands[0].dtype.itemsize == 1
-            if node.fn is Fn.LOOKUP
-            else node.fn in _BY_KIND[node.dtype.kind]
-        )
-        for node in body.walk()
-    )
+    def is_known(node: Expr) -> bool:
+        if node.fn is Fn.LOOKUP:
+            return node.operands[0].dtype.itemsize == 1
+        return node.fn in _BY_KIND[node.dtype.kind]
+
+    return all(has_type(node.dtype, profile) and is_known(node) for node in body.walk())
 
 
 def c_type(dtype: DType, lanes: int = 1) -> str:

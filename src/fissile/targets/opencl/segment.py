@@ -14,7 +14,7 @@ from typing import Any
 from fissile.ir.types import UINT8, Array
 from fissile.targets.opencl.driver import Device
 from fissile.targets.opencl.launch import Launch, prepare
-from fissile.targets.opencl.regions import rectangles
+from fissile.targets.opencl.regions import Rectangle, rectangles
 from fissile.targets.opencl.source import Family
 from fissile.targets.opencl.tuning import group_size
 from fissile.targets.work import Place, Run, Runner, Store, Work
@@ -35,6 +35,11 @@ def link(
         ]
 
 
+def _copies(places: Sequence[Place]) -> list[tuple[int, Rectangle]]:
+    """Each with the memory that it lies in."""
+    return [(place.memory, part) for place in places for part in rectangles(place)]
+
+
 class _Segment:
     def __init__(
         self,
@@ -51,10 +56,8 @@ class _Segment:
         self._weights = {
             p.memory: device.constant(weights[p.memory], shared) for p in places if p.constant
         }
-        self._uploads, self._downloads = (
-            [(place.memory, part) for place in regions if not shared for part in rectangles(place)]
-            for regions in (work.uploads, work.downloads)
-        )
+        self._uploads = [] if shared else _copies(work.uploads)
+        self._downloads = [] if shared else _copies(work.downloads)
 
     def __call__(self, run: Run) -> None:
         device = self._device
@@ -77,7 +80,7 @@ class _Segment:
             raise
 
     def _buffer(self, run: Run, memory: int, host: Array) -> Any:
-        if self._shared and memory:
+        if self._shared and memory:  # the caller's arrays change with each run, unlike the arena
             return self._device.wrap(host)
         key = (self._device, self._shared, memory)
         if key not in run.kept or run.kept[key].size < len(host):
@@ -92,8 +95,8 @@ class _Segment:
             return self._weights[place.memory].handle if place.constant else buffers[place.memory]
 
         for memory, part in self._uploads:
-            yield device.move(buffers[memory], hosts[memory], True, *part)
+            yield device.move(buffers[memory], hosts[memory], part, upload=True)
         for launch in self._launches:
             yield launch.enqueue(device, buffer, self._groups[launch.family])
         for memory, part in self._downloads:
-            yield device.move(buffers[memory], hosts[memory], False, *part)
+            yield device.move(buffers[memory], hosts[memory], part, upload=False)

@@ -12,6 +12,7 @@ from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv
 from fissile.targets.opencl.driver import Device
 from fissile.targets.opencl.launch import prepare
+from fissile.targets.opencl.regions import Rectangle
 from fissile.targets.opencl.source import Family
 from fissile.targets.opencl.target import OpenCL
 from fissile.targets.work import Call, Place, Store
@@ -49,7 +50,8 @@ def _quickest(device: Device, family: Family, sizes: Sequence[int]) -> int:
     (launch,) = prepare(device, [call])
     zeros = np.zeros(call.output.bounds[1], np.uint8)
     buffer = device.allocate(len(zeros))
-    device.wait([device.move(buffer, zeros, True, 0, len(zeros), 1, len(zeros))])
+    whole = Rectangle(0, len(zeros), 1, len(zeros))
+    device.wait([device.move(buffer, zeros, whole, upload=True)])
     times: dict[int, list[int]] = {size: [] for size in sizes}
     for size in [*sizes] * ROUNDS:
         event = launch.enqueue(device, lambda _: buffer, size)

@@ -80,11 +80,8 @@ def resize(context: Context[Resize]) -> Iterator[Offer]:
 
     def write(code: Source) -> None:
         read = where = code.each_vector([a for a in range(context.result.rank) if a not in sampled])
-        total, factors, numbers = (
-            code.let(c_type(dtype, where.lanes), 0),
-            [],
-            iter(range(len(tables))),
-        )
+        total, factors = code.let(c_type(dtype, where.lanes), 0), []
+        numbers = iter(range(len(tables)))
         with ExitStack() as loops:
             for axis, sampling in sampled.items():
                 count = sampling.taps[0].shape[1]
@@ -112,8 +109,9 @@ def gather(context: Context[Gather]) -> Iterator[Offer]:
         where = code.each_vector([*range(axis), *range(stop, context.result.rank)])
         index = code.index(code.load(code.input(1), Vector(where.at[axis:stop], None, 1)))
         at = (*where.at[:axis], f"{index} < 0 ? {index} + {extent} : {index}", *where.at[stop:])
-        along = where.axis if (where.axis or 0) < axis else (where.axis or 0) - indices.rank + 1
-        along = None if where.axis is None else along
+        along = where.axis
+        if along is not None and along >= axis:
+            along -= indices.rank - 1
         code.finish(code.load(code.input(0), Vector(at, along, where.lanes)), where)
 
     yield context.offer("gather", write)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fissile.ir.access import Window
 from fissile.ir.types import Array, DType
 from fissile.ops.conv import Conv
 from fissile.ops.matmul import MatMul
@@ -134,14 +135,7 @@ def _convolve(context: Context[Conv], tile: Tile, code: Source) -> None:
             places.append(at)
         taps.append(loops.enter_context(code.loop(across.size, unrolled=False)))
         left = f"{first} * {across.stride} + {taps[-1]} * {across.dilation} - {across.before}"
-        left, reads = code.index(left), []
-        for i in range(tile.pixels):
-            at, inside = f"{left} + {i * across.stride}", ""
-            furthest = (width - tile.pixels + i) * across.stride + across.span - across.before
-            if i * across.stride < across.before or furthest > x.shape[-1]:
-                inside = code.let("int", f"{at} >= 0 && {at} < {x.shape[-1]}")
-                at = code.index(f"{inside} ? {at} : 0")
-            reads.append((at, inside))
+        reads = _columns(code, tile, across, code.index(left), width)
         tap = f"{group} * {tile.blocks(filters)} + {block}"
         for size, number in zip(w.shape[2:], taps, strict=True):
             tap = f"({tap}) * {size} + {number}"
@@ -166,6 +160,21 @@ def _convolve(context: Context[Conv], tile: Tile, code: Source) -> None:
     for i, own in enumerate(sums):
         for total, channel in zip(own, starts, strict=True):
             code.finish(total, Vector((batch, channel, *rows, f"{first} + {i}"), 1, tile.lanes))
+
+
+def _columns(
+    code: Source, tile: Tile, across: Window, left: str, width: int
+) -> list[tuple[str, str]]:
+    """For each pixel of a tile: its column and, where that could be padding, a test of it."""
+    extent, reads = code.input(0).shape[-1], []
+    for i in range(tile.pixels):
+        at, inside = f"{left} + {i * across.stride}", ""
+        furthest = (width - tile.pixels + i) * across.stride + across.span - across.before
+        if i * across.stride < across.before or furthest > extent:
+            inside = code.let("int", f"{at} >= 0 && {at} < {extent}")
+            at = code.index(f"{inside} ? {at} : 0")
+        reads.append((at, inside))
+    return reads
 
 
 @kernel(OPENCL, MatMul)
