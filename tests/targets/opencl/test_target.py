@@ -48,7 +48,7 @@ def check(graph, feeds, **options):
 @pytest.mark.parametrize("axis", AXES)
 def test_split_on_each_axis_with_shared_and_with_copied_memory(device, monkeypatch, axis):
     moves, move, models = [], device.move, []
-    monkeypatch.setattr(device, "move", lambda *a: moves.append(a) or move(*a))
+    monkeypatch.setattr(device, "move", lambda *a, **k: moves.append(a) or move(*a, **k))
     for copies in ("0", "1"):
         monkeypatch.setenv("FISSILE_OPENCL_COPY", copies)
         models.append(check(*network(), split=f"{axis}:1@cpu,1@opencl"))
@@ -63,7 +63,7 @@ def test_tensors_stay_on_the_device_between_nodes(device, monkeypatch):
     monkeypatch.setenv("FISSILE_OPENCL_COPY", "1")
     (graph, feeds), moves, move = network(), [], device.move
     model = check(graph, feeds, devices=["opencl"])
-    monkeypatch.setattr(device, "move", lambda *a: moves.append(a[2]) or move(*a))
+    monkeypatch.setattr(device, "move", lambda *a, **k: moves.append(k["upload"]) or move(*a, **k))
     model.run(feeds)
     assert moves == [True, False]
 

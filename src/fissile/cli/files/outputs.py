@@ -17,6 +17,7 @@ from fissile.errors import InputError
 from fissile.formats.atomic import replacing
 from fissile.formats.source import TensorInfo
 from fissile.ir.types import Array, TensorType
+from fissile.system import renames_mapped_files
 
 MAPPED_BYTES = 2**20
 """A `.npy` file that is larger than this is the output's own memory."""
@@ -35,6 +36,10 @@ class _File:
     @property
     def is_image(self) -> bool:
         return self.suffix not in (".npy", ".npz")
+
+
+def _is_mapped(type: TensorType) -> bool:
+    return type.nbytes > MAPPED_BYTES and renames_mapped_files()
 
 
 class OutputFiles:
@@ -79,7 +84,7 @@ class OutputFiles:
             type = types[name]
             if file.is_image:
                 channel_axis(name, type.shape, style.channels_first)
-            elif file.suffix == ".npy" and type.nbytes > MAPPED_BYTES and name not in out:
+            elif file.suffix == ".npy" and _is_mapped(type) and name not in out:
                 # A mapped page that the disk has no room for would end the process with a signal.
                 mapped = type.nbytes + sum(array.nbytes for array in out.values())
                 if shutil.disk_usage(file.draft).free < mapped:
