@@ -44,6 +44,11 @@ def activation(op_type: str, domain: str = "") -> Callable[[Activation], Activat
     return register
 
 
+def attribute_names(function: Activation) -> list[str]:
+    """In the order in which ops that embed an activation list their values."""
+    return list(getattr(function, "__kwdefaults__", None) or ())
+
+
 @activation("Relu")
 def relu(x: Expr) -> Expr:
     return x.clip(0)

@@ -7,7 +7,7 @@ from functools import partial
 
 from fissile.errors import UnsupportedError
 from fissile.formats.onnx.registry import MICROSOFT, rule
-from fissile.formats.onnx.rules.activations import ACTIVATIONS, gelu, swish
+from fissile.formats.onnx.rules.activations import ACTIVATIONS, attribute_names, gelu, swish
 from fissile.formats.onnx.rules.conv import conv
 from fissile.formats.onnx.rules.matmul import gemm, scaled
 from fissile.formats.onnx.rules.normalize import affine
@@ -27,7 +27,7 @@ def _activated(b: Tracer, x: Value, name: str, parameters: Sequence[float]) -> V
         return b.clip(x, *parameters)
     if name not in ACTIVATIONS:
         raise UnsupportedError(f"the activation {name!r} is not supported")
-    takes = getattr(ACTIVATIONS[name], "__kwdefaults__", None) or {}
+    takes = attribute_names(ACTIVATIONS[name])
     return b.map(partial(ACTIVATIONS[name], **dict(zip(takes, parameters, strict=False))), x)
 
 

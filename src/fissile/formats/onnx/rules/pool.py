@@ -76,7 +76,7 @@ def average_pool(
 ) -> Value:
     declared = geometry(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
     window = with_ceil_mode(declared, x.shape[2:], kernel_shape) if ceil_mode else declared
-    overhangs = any(a[1] > b[1] for a, b in zip(window.pads, declared.pads, strict=True))
+    overhangs = any(new[1] > old[1] for new, old in zip(window.pads, declared.pads, strict=True))
     if count_include_pad and overhangs and max(window.dilations) > 1:
         raise UnsupportedError(
             "count_include_pad is not supported for a dilated window that ceil_mode lets overhang, "

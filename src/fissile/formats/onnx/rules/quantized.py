@@ -47,9 +47,8 @@ def _known_scales(x: Value, scale: Value, zero: Value | None, axis: int) -> Quan
     scales = scale.array.ravel()
     zeros = np.broadcast_to(0 if zero is None else zero.array.ravel(), scales.shape)
     at = None if len(scales) == 1 else resolve_axis(axis, x.rank)
-    if not (np.isfinite(scales) & (scales > 0)).all() or (
-        at is not None and x.shape[at] != len(scales)
-    ):
+    is_valid = (np.isfinite(scales) & (scales > 0)).all()
+    if not is_valid or (at is not None and x.shape[at] != len(scales)):
         return None
     return Quantization(tuple(scales.tolist()), tuple(zeros.tolist()), at)
 
@@ -147,11 +146,8 @@ def _sums(
     for side, zero in enumerate(zeros):
         if zero is not None and zero.constant is not None and np.ptp(zero.array.astype(INT32)) == 0:
             fixed[side], varying[side] = int(zero.array.flat[0]), None
-    op, (x, w), (x_zero, w_zero) = (
-        replace(op, input_zero=fixed[0], weight_zero=fixed[1]),
-        operands,
-        varying,
-    )
+    op = replace(op, input_zero=fixed[0], weight_zero=fixed[1])
+    (x, w), (x_zero, w_zero) = operands, varying
     x_ones, w_ones = b.full(samples[0], 1, x.dtype), b.full(samples[1], 1, w.dtype)
 
     def less(total: Value, share: Value, zero: Value) -> Value:
@@ -227,10 +223,8 @@ def _rescaled(
     b: Tracer, sums: Value, bias: Value | None, gain: Value, axis: int, scale: Value, zero: Value
 ) -> Value:
     """(sums + bias) * gain / scale, with `gain` broadcast and `bias` along `axis`."""
-    factors, scales = (
-        b.with_rank(b.div(gain, scale), sums.rank),
-        _known_scales(sums, scale, zero, 0),
-    )
+    factors = b.with_rank(b.div(gain, scale), sums.rank)
+    scales = _known_scales(sums, scale, zero, 0)
     along_axis = factors.type.size == factors.shape[axis]
     if factors.constant is not None and along_axis and scales and scales.axis is None:
         grid = Grid.of(TensorType((), zero.dtype, quantization=scales))
@@ -280,10 +274,8 @@ def qlinear_matmul(
     zero: Value,
 ) -> Value:
     left, right = _matrices(b, x, w)
-    left, right = (
-        _described(b, left, x_scale, x_zero, -2),
-        _described(b, right, w_scale, w_zero, -1),
-    )
+    left = _described(b, left, x_scale, x_zero, -2)
+    right = _described(b, right, w_scale, w_zero, -1)
     sums = matmul_integer(b, left, right, x_zero, w_zero)
     gain = b.mul(_per_row(b, x_scale), w_scale)
     return _without_vector_axes(b, _rescaled(b, sums, None, gain, sums.rank - 1, scale, zero), x, w)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from fissile.errors import UnsupportedError
 from fissile.formats.onnx.recurrence import recur
 from fissile.formats.onnx.registry import rule
-from fissile.formats.onnx.rules.activations import ACTIVATIONS, Activation
+from fissile.formats.onnx.rules.activations import ACTIVATIONS, Activation, attribute_names
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require
@@ -137,7 +137,7 @@ def _activations(
     for name in names[:wanted] or [*defaults] * _count(direction):
         if name.lower() not in known:
             raise UnsupportedError(f"the activation {name!r} is not supported")
-        takes = getattr(known[name.lower()], "__kwdefaults__", None) or {}
+        takes = attribute_names(known[name.lower()])
         given = {key: values.pop(0) for key, values in supply.items() if key in takes and values}
         functions.append(partial(known[name.lower()], **given))
     return functions

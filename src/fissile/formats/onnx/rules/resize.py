@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from fissile.ir.types import FLOAT32
 from fissile.ops.builder import resolve_axis
 from fissile.ops.expression import Expr, Fn, call, select
 from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
+
+T = TypeVar("T")
 
 _NEAREST = {
     "round_prefer_floor": Interpolation.ROUND_DOWN,
@@ -84,13 +87,8 @@ def resize(
         bounds = b.known(roi).reshape(2, -1).T.tolist() if roi else []
         crops = zip(chosen, bounds, (target for target, _ in targets), strict=True)
         return _cropped(b, x, crops, extrapolation_value)
-    how = _NEAREST.get(nearest_mode) if mode == "nearest" else _BLENDS.get(mode)
-    where = _COORDINATES.get(coordinate_transformation_mode)
-    if how is None or where is None:
-        unknown = (
-            coordinate_transformation_mode if how else nearest_mode if mode == "nearest" else mode
-        )
-        raise UnsupportedError(f"the mode {unknown!r} is not supported")
+    how = _meaning(_NEAREST, nearest_mode) if mode == "nearest" else _meaning(_BLENDS, mode)
+    where = _meaning(_COORDINATES, coordinate_transformation_mode)
     samplings: list[Sampling | None] = [None] * x.rank
     for axis, extent, (target, scale) in zip(chosen, extents, targets, strict=True):
         at_origin = coordinate_transformation_mode == "pytorch_half_pixel" and target == 1
@@ -105,6 +103,12 @@ def resize(
             bool(antialias),
         )
     return _resized(b, x, samplings)
+
+
+def _meaning(modes: Mapping[str, T], mode: str) -> T:
+    if mode not in modes:
+        raise UnsupportedError(f"the mode {mode!r} is not supported")
+    return modes[mode]
 
 
 def _scaled(extent: int, scale: float) -> int:
@@ -132,8 +136,10 @@ def _targets(
 def _resized(b: Tracer, x: Value, samplings: Sequence[Sampling | None]) -> Value:
     axes = tuple(s if s and (s.scale != 1 or s.source != s.target) else None for s in samplings)
     shape = [s.target if s else extent for s, extent in zip(axes, x.shape, strict=True)]
-    if 0 in shape or not any(axes):
-        return b.full(shape, 0, x.dtype) if 0 in shape else x
+    if 0 in shape:
+        return b.full(shape, 0, x.dtype)
+    if not any(axes):
+        return x
     if x.dtype.kind == "f" or not any(s and s.interpolation.blends for s in axes):
         return b.apply(Resize(axes), x)
     blend = b.apply(Resize(axes), b.cast(x, FLOAT32))

@@ -57,15 +57,17 @@ class _Weights:
         complete = gates in (_GATES, _GATES[1:]) and all(tuple(g) == gates for g in groups)
         require(complete, "some of its gates lack weights")
         inputs, recurrent, bias = (list(group.values()) for group in groups)
-        peephole, last = by_gate(9, ("input", "forget", "output")), by_gate(16, ("weights", "bias"))
+        peephole = by_gate(9, ("input", "forget", "output"))
+        projection = by_gate(16, ("weights", "bias"))
         return _Weights(
             gates,
             inputs,
             recurrent,
             bias,
             peephole,
-            by_gate(20),
-            *map(last.get, ("weights", "bias")),
+            norm=by_gate(20),
+            projection=projection.get("weights"),
+            projection_bias=projection.get("bias"),
         )
 
     def split(self, b: Builder, x: Value) -> dict[str, Value]:

@@ -47,7 +47,7 @@ from fissile.ops.integer.grid import Grid, match_store
 from fissile.ops.integer.lookup import match_table
 from fissile.ops.integer.quantize import match_convert, match_dequantize, match_quantize
 from fissile.ops.integer.quantized_sum import match_quantized_sum
-from fissile.ops.integer.requantize import Rounding, match_requantize
+from fissile.ops.integer.requantize import Requantization, Rounding, match_requantize
 from fissile.ops.matmul import MatMul
 
 _NARROW = (INT8, UINT8, INT16)
@@ -163,13 +163,9 @@ def _product(out: Emitter, node: Node) -> Placed | None:
         return None
     grid = _on_type(found.grid, dtype)
     activation = None if is_batched else _activation(grid)
-    is_wide = dtype == INT16 and (found.rounding is not Rounding.TWICE)
-    steps = tuple(float(np.float32(x_scale * scale)) for scale in scales)
-    bias_scales = Quantization(steps, (0,) * len(steps), 0 if len(steps) > 1 else None)
-    bias_name = found.bias.name if found.bias else ""
     layer = _IntegerLayer(
         out,
-        constant(biases.astype(INT64 if is_wide else INT32), bias_scales, bias_name),
+        _bias(found, biases, dtype, [x_scale * scale for scale in scales]),
         dtype,
         grid.quantization,
         activation or 0,
@@ -181,6 +177,15 @@ def _product(out: Emitter, node: Node) -> Placed | None:
     y, order = write_layer(layer, product, x)
     y = _limited(out, y, grid) if activation is None else y
     return Placed(_flipped(out, y, found.grid.dtype), order)
+
+
+def _bias(found: Requantization, values: Array, dtype: DType, scales: list[float]) -> Tensor:
+    """For a layer with activations of `dtype`. Its type tells TFLite how to round int16."""
+    is_wide = dtype == INT16 and found.rounding is not Rounding.TWICE
+    steps = tuple(np.array(scales, FLOAT32).tolist())
+    meaning = Quantization(steps, (0,) * len(steps), 0 if len(steps) > 1 else None)
+    name = found.bias.name if found.bias else ""
+    return constant(values.astype(INT64 if is_wide else INT32), meaning, name)
 
 
 def _layer_type(
