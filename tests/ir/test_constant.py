@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 
 from fissile.ir.constant import SMALL_BYTES, Constant
@@ -17,6 +18,11 @@ def test_small_constants_are_known_by_their_bytes_shape_and_type():
     assert Constant.of(zeros).key == Constant.of(zeros.copy()).key
     others = (zeros.reshape(2, 2), zeros.view("int32"), -zeros)
     assert all(Constant.of(zeros).key != Constant.of(other).key for other in others)
+
+
+def test_narrow_types_with_the_same_bytes_are_different_constants():
+    kinds = (ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz)
+    assert len({Constant.of(np.ones(4, "uint8").view(kind)).key for kind in kinds}) == len(kinds)
 
 
 def test_large_derived_constants_are_lazy_and_known_by_how_they_are_made():

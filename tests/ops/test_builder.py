@@ -88,6 +88,13 @@ def test_a_constant_is_a_copy():
     assert value.array.tolist() == [1, 1, 1]
 
 
+def test_sizes_may_be_numpy_integers():
+    def build(one):
+        return lambda b, x: b.reduce("sum", b.max_pool(x, one + one, stride=one, padding=one), one)
+
+    assert_same(run(build(np.int64(1))), run(build(1)))
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_parts_joined_again_keep_their_scales(axis):
     b, scales = Builder(), Quantization((0.1, 0.2, 0.3), (1, 2, 3), axis=1)
@@ -116,6 +123,17 @@ def test_parts_joined_again_keep_their_scales(axis):
         (lambda b, x: b.map(lambda a: a), "needs a tensor"),
         (lambda b, x: b.map(np.exp, x), "cannot call its function"),
         (lambda b, x: b.map(lambda a: 1.0, x), "must return an expression"),
+        (lambda b, x: b.mul(b.cast(x, "uint8"), 0.5), "uint8 cannot hold 0.5"),
+        (lambda b, x: b.map(lambda a: a.cast("int32") * 0.5, x), "int32 cannot hold 0.5"),
+        (lambda b, x: b.add(b.cast(x, "uint8"), [300] * 6), "uint8 cannot hold 300"),
+        (lambda b, x: b.clip(b.cast(x, "int32"), 0, np.inf), "int32 cannot hold inf"),
+        (lambda b, x: b.conv(b.cast(x, "uint8"), -np.ones((1, 4, 1, 1))), "cannot hold -1"),
+        (lambda b, x: b.pad(b.cast(x, "int8"), PADS, fill=200), "int8 cannot hold 200"),
+        (lambda b, x: b.gather(x, [0.5, 1]), "int64 cannot hold 0.5"),
+        (lambda b, x: b.sigmoid(b.cast(x, "int32")), "needs floats"),
+        (lambda b, x: b.add(x, None), "needs real numbers"),
+        (lambda b, x: b.constant([[1], [1, 2]]), "differ in length"),
+        (lambda b, x: b.max_pool(x, 2, padding=[(1, 1, 1), 0]), "one amount, or a pair"),
         (lambda b, x: b.build([x]), "a dict of them"),
         (lambda b, x: b.build(b.relu(Builder().input("z", (1,)))), "another Builder"),
     ],

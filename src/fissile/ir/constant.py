@@ -16,6 +16,8 @@ from fissile.ir.types import Array, TensorType
 
 SMALL_BYTES = 4096
 """Up to this size a constant is computed at once, and known by its bytes."""
+LONGEST_LAZY_CHAIN = 32
+"""Computing a constant recurses through those it derives from, so every so many is done at once."""
 
 
 class Constant:
@@ -30,9 +32,15 @@ class Constant:
 
     @staticmethod
     def of(array: Array) -> Constant:
-        small = array.nbytes <= SMALL_BYTES
-        key = (array.dtype.str, array.shape, array.tobytes()) if small else object()
-        return Constant(key, lambda: array)
+        if array.nbytes <= SMALL_BYTES:
+            return Constant.by_contents(array)
+        return Constant(object(), lambda: array)
+
+    @staticmethod
+    def by_contents(array: Array) -> Constant:
+        """Known by its bytes, whatever its size."""
+        # Not `dtype.str`, which is the same for int4, uint4 and most 8-bit floats.
+        return Constant((array.dtype, array.shape, array.tobytes()), lambda: array)
 
     @staticmethod
     def derive(op: Op, inputs: Sequence[Constant], result: TensorType) -> Constant:
@@ -44,7 +52,7 @@ class Constant:
             return Constant.of(compute())
         key = _Derivation(op, tuple(x.key for x in inputs))
         derived = Constant(key, compute)
-        if key.depth % 32 == 0:  # keeps the recursion shallow when a long chain is evaluated
+        if key.depth % LONGEST_LAZY_CHAIN == 0:
             _ = derived.array
         return derived
 

@@ -20,6 +20,7 @@ from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, literal
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import Border, Concat, DepthToSpace, Gather, Pad, SpaceToDepth
+from fissile.ops.numbers import as_array, converted
 from fissile.ops.pool import AveragePool, MaxPool
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.resize import Coordinates, Interpolation, Resize, Sampling
@@ -53,7 +54,7 @@ class Builder(Draft):
         """A copy of `values`. Without a `dtype`, floats become float32."""
         if isinstance(values, Value):
             return values
-        array = np.asarray(values)
+        array = as_array(values)
         array = np.array(array, FLOAT32 if dtype is None and array.dtype.kind == "f" else dtype)
         return self.add_constant(Constant.of(array), TensorType(array.shape, array.dtype))
 
@@ -78,8 +79,9 @@ class Builder(Draft):
             raise ModelError(f"map takes a function first, not {type(body).__name__}")
         require(inputs, "map needs a tensor after its function")
         like = next((x.dtype for x in inputs if isinstance(x, Value)), None)
-        values = [x if isinstance(x, Value) else self.constant(x, like) for x in inputs]
+        values = [self.constant(x) if like is None else self._operand(x, like) for x in inputs]
         rank = max([x.rank for x in values])
+        # A lone number becomes a literal, and a tensor that is given twice is read once.
         tensors: list[Value] = []
         arguments = []
         for x in values:
@@ -116,9 +118,11 @@ class Builder(Draft):
         return self.clip(x, 0)
 
     def sigmoid(self, x: Value) -> Value:
+        require(x.dtype.kind == "f", f"sigmoid needs floats, not {x.dtype}")
         return self.map(lambda a: call(Fn.SIGMOID, a), x)
 
     def tanh(self, x: Value) -> Value:
+        require(x.dtype.kind == "f", f"tanh needs floats, not {x.dtype}")
         return self.map(lambda a: call(Fn.TANH, a), x)
 
     def cast(self, x: Value, dtype: DTypeLike) -> Value:
@@ -154,7 +158,7 @@ class Builder(Draft):
         groups: int = 1,
     ) -> Value:
         """Weights are [C_OUT, C_IN / groups, *kernel]."""
-        w = self.constant(weights, x.dtype)
+        w = self._operand(weights, x.dtype)
         y = self.apply(Conv(*_geometry(x, w.shape[2:], stride, dilation, padding), groups), x, w)
         return y if bias is None else self.add(y, self._per_channel(bias, y))
 
@@ -170,7 +174,7 @@ class Builder(Draft):
         groups: int = 1,
     ) -> Value:
         """Weights are [C_IN, C_OUT / groups, *kernel], as in ONNX. Negative padding extends."""
-        w = self.constant(weights, x.dtype)
+        w = self._operand(weights, x.dtype)
         require(w.rank > 2 and groups > 0 and w.shape[0] % groups == 0, "groups must divide C_IN")
         depth, filters, kernel = w.shape[0] // groups, w.shape[1], w.shape[2:]
         w = self.transpose(self.reshape(w, (groups, depth, filters, prod(kernel))), (0, 2, 1, 3))
@@ -210,7 +214,7 @@ class Builder(Draft):
     ) -> Value:
         """`kind` is sum, mean, sum_squares, product, min, max, argmin or argmax."""
         require(str(kind).upper() in Reduction.__members__, f"{kind!r} is not a kind of reduction")
-        chosen = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+        chosen = range(x.rank) if axes is None else _per_axis(axes, 1)
         ordered = tuple(sorted({resolve_axis(axis, x.rank) for axis in chosen}))
         op = Reduce(Reduction[kind.upper()], ordered, keep_dims)
         if op.kind is Reduction.MEAN and x.dtype.kind in "iu" and x.dtype.itemsize < 8:
@@ -292,11 +296,12 @@ class Builder(Draft):
         amounts = tuple((int(before), int(after)) for before, after in pads)
         if amounts == ((0, 0),) * x.rank:
             return x
+        converted(fill, x.dtype)  # refuses a fill that the tensor cannot hold
         return self.apply(Pad(amounts, Border[mode.upper()], fill), x)
 
     def gather(self, x: Value, indices: Tensor, axis: int = 0) -> Value:
         """As `numpy.take`."""
-        axis, picks = resolve_axis(axis, x.rank), self.constant(indices, INT64)
+        axis, picks = resolve_axis(axis, x.rank), self._operand(indices, INT64)
         if picks.constant is not None and picks.type.size == 1:
             at = int(picks.array.item())
             if -x.shape[axis] <= at < x.shape[axis]:
@@ -311,8 +316,15 @@ class Builder(Draft):
     def space_to_depth(self, x: Value, block: int) -> Value:
         return self.apply(SpaceToDepth(block), x)
 
+    def _operand(self, values: Tensor, dtype: DType) -> Value:
+        """Arrays and numbers take the type of the tensor that they meet."""
+        if isinstance(values, Value):
+            return values
+        array = converted(values, dtype)
+        return self.add_constant(Constant.of(array), TensorType(array.shape, dtype))
+
     def _per_channel(self, values: Tensor, x: Value) -> Value:
-        return self.reshape(self.constant(values, x.dtype), (1, -1, *[1] * (x.rank - 2)))
+        return self.reshape(self._operand(values, x.dtype), (1, -1, *[1] * (x.rank - 2)))
 
 
 def resolve_axis(axis: int, rank: int) -> int:
@@ -332,12 +344,15 @@ def _element_type(dtype: DTypeLike) -> DType:
 
 
 def _per_axis(sizes: Sizes, count: int) -> tuple[int, ...]:
-    return (sizes,) * count if isinstance(sizes, int) else tuple(map(int, sizes))
+    if isinstance(sizes, int | np.integer):
+        return (int(sizes),) * count
+    return tuple(map(int, sizes))
 
 
 def _geometry(
     x: Value, kernel: Shape, stride: Sizes, dilation: Sizes, padding: Padding
 ) -> tuple[tuple[int, ...], tuple[int, ...], Pads]:
+    """The strides, dilations and pads with which every `Sliding` op begins."""
     count = x.rank - 2
     strides, dilations = _per_axis(stride, count), _per_axis(dilation, count)
     if isinstance(padding, str):
@@ -345,9 +360,7 @@ def _geometry(
         fits = len(kernel) == len(strides) == len(dilations) == count and min(strides) > 0
         require(fits, f"the window does not suit {x.type}")
         return strides, dilations, same_pads(x.shape[2:], kernel, strides, dilations)
-    amounts = [padding] * count if isinstance(padding, int) else padding
-    return (
-        strides,
-        dilations,
-        tuple((p, p) if isinstance(p, int) else (p[0], p[1]) for p in amounts),
-    )
+    amounts = [padding] * count if isinstance(padding, int | np.integer) else padding
+    sides = [_per_axis(amount, 2) for amount in amounts]
+    require(all(len(pair) == 2 for pair in sides), "each axis is padded by one amount, or a pair")
+    return strides, dilations, tuple((before, after) for before, after in sides)

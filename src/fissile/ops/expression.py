@@ -19,6 +19,7 @@ from fissile.ir.op import require
 from fissile.ir.types import BOOL, Array, DType
 from fissile.ops.functions import IN_NUMPY, cast
 from fissile.ops.functions import Fn as Fn
+from fissile.ops.numbers import converted
 
 COMPARISONS = frozenset({Fn.EQUAL, Fn.LESS, Fn.LESS_EQUAL})
 
@@ -180,8 +181,7 @@ def _argument(position: int, dtype: DType) -> Expr:
 @_remembered
 def _literal(value: float, spelling: str, dtype: DType) -> Expr:
     """The `spelling` tells apart numbers that compare equal, such as 0.0 and -0.0."""
-    with np.errstate(over="ignore"):
-        return Expr(Fn.LITERAL, dtype, value=np.asarray(value, dtype).item())
+    return Expr(Fn.LITERAL, dtype, value=converted(value, dtype).item())
 
 
 @_remembered

@@ -15,8 +15,7 @@ from fissile.ops.expression import Expr, Fn, argument, literal
 
 def computed_constant(b: Builder, array: Array) -> Value:
     """A constant that is known by its bytes whatever its size, so that all traces share it."""
-    key = (array.dtype.str, array.shape, array.tobytes())
-    return b.add_constant(Constant(key, lambda: array), TensorType(array.shape, array.dtype))
+    return b.add_constant(Constant.by_contents(array), TensorType(array.shape, array.dtype))
 
 
 class Operands:
