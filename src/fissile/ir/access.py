@@ -6,7 +6,7 @@ derived from these maps, so that no pass needs to know an op by name.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
@@ -42,6 +42,10 @@ Region: TypeAlias = tuple[Interval, ...]
 
 def whole(shape: Sequence[int]) -> Region:
     return tuple(Interval(0, extent) for extent in shape)
+
+
+def with_interval(region: Region, axis: int, interval: Interval) -> Region:
+    return (*region[:axis], interval, *region[axis + 1 :])
 
 
 def index(region: Region) -> tuple[slice, ...]:
@@ -267,6 +271,11 @@ def broadcasting(shape: Sequence[int], output: Sequence[int]) -> tuple[AxisMap, 
         Window(axis) if extent == output[axis] else Broadcast(axis)
         for axis, extent in enumerate(shape)
     )
+
+
+def whole_along(rank: int, axes: Container[int]) -> Access:
+    """For an op of one input that reads all of `axes`, and keeps its place on the others."""
+    return (tuple(Whole() if axis in axes else Window(axis) for axis in range(rank)),)
 
 
 def needed(maps: Sequence[AxisMap], shape: Sequence[int], region: Region) -> Region:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from fissile.errors import ModelError
 from fissile.ir.constant import Constant
@@ -18,35 +17,37 @@ class Draft:
     """Collects nodes. Those that no output needs are dropped by `finish`."""
 
     def __init__(self) -> None:
-        self._inputs: list[Value] = []
-        self._nodes: list[Node] = []
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.owners: tuple[str, ...] = ()
+        """The model's nodes whose work is being added."""
+        self.device: str | None = None
+        """Where that work must run."""
         self._known: dict[Hashable, Value] = {}
         self._taken: dict[str, int] = {}
-        self._names: tuple[str, ...] = ()
-        self._device: str | None = None
         self._folded_bytes = 0
 
     @contextmanager
     def named(self, *names: str, device: str | None = None) -> Iterator[None]:
         """Nodes added inside do the work of the model's nodes `names`, on `device`."""
-        outer = self._names, self._device
-        self._names, self._device = tuple(dict.fromkeys(names)), device
+        outer = self.owners, self.device
+        self.owners, self.device = tuple(dict.fromkeys(names)), device
         try:
             yield
         finally:
-            self._names, self._device = outer
+            self.owners, self.device = outer
 
     def add_input(self, name: str, type: TensorType) -> Value:
         if name in self._taken:
             raise ModelError(f"the name {name!r} is used twice")
         check_tensor(type, f"input {name!r}")
-        self._inputs.append(Value(self._unique(name), type))
-        return self._inputs[-1]
+        self.inputs.append(Value(self.unique(name), type))
+        return self.inputs[-1]
 
     def add_constant(self, constant: Constant, type: TensorType, name: str = "constant") -> Value:
         key = (constant.key, type)
         if key not in self._known:
-            self._known[key] = Value(self._unique(name), type, constant=constant)
+            self._known[key] = Value(self.unique(name), type, constant=constant)
         return self._known[key]
 
     def apply(
@@ -58,18 +59,18 @@ class Draft:
         reason: str = "",
     ) -> Value:
         """The result of `op`, called `name` and laid out in `order` if it needs a new node."""
-        key = (op, inputs, order, self._device)
+        key = (op, inputs, order, self.device)
         if key in self._known:
             return self._known[key]
         try:
             result = op.infer(*(x.type for x in inputs))
         except ModelError as error:
-            where = f"node {self._names[0]!r}" if self._names else op.name
+            where = f"node {self.owners[0]!r}" if self.owners else op.name
             given = ", ".join(str(x.type) for x in inputs)
             raise ModelError(f"{where}: {error} (its inputs are {given})") from None
         if order is not None:
             result = result.with_order(order)
-        name = name or (self._names[0] if self._names else op.name.lower())
+        name = name or (self.owners[0] if self.owners else op.name.lower())
         constants = [x.constant for x in inputs if x.constant is not None]
         check_ops(len(self._known))
         if len(constants) == len(inputs):
@@ -79,24 +80,52 @@ class Draft:
             value = self.add_constant(Constant.derive(op, constants, result), result, name)
         else:
             check_tensor(result, repr(name))
-            value = Value(self._unique(name), result)
-            names = self._names or (value.name,)
-            value.producer = Node(op, inputs, value, names, self._device, reason)
-            self._nodes.append(value.producer)
+            value = Value(self.unique(name), result)
+            names = self.owners or (value.name,)
+            value.producer = Node(op, inputs, value, names, self.device, reason)
+            self.nodes.append(value.producer)
         self._known[key] = value
         return value
 
     def unfolded(self, op: Op, *inputs: Value) -> Value:
         """A node even if all its inputs are constants, so that the first pass can see them."""
-        value = Value(self._unique(op.name.lower()), op.infer(*(x.type for x in inputs)))
-        value.producer = Node(op, inputs, value, self._names or (value.name,), self._device)
-        self._nodes.append(value.producer)
+        value = Value(self.unique(op.name.lower()), op.infer(*(x.type for x in inputs)))
+        value.producer = Node(op, inputs, value, self.owners or (value.name,), self.device)
+        self.nodes.append(value.producer)
         return value
+
+    def adopt(self, node: Node) -> Value:
+        """Adds a node that was made elsewhere, unchecked, unless its result is here already."""
+        key = (node.op, node.inputs, None, node.device)
+        known = self._known.setdefault(key, node.output)
+        if known is not node.output:
+            if known.type == node.output.type:
+                return known
+            self._known[key] = node.output
+        self.nodes.append(node)
+        return node.output
+
+    def forget_nodes(self) -> None:
+        """Later nodes will not merge with those so far. Constants still do."""
+        self._known = {key: x for key, x in self._known.items() if x.constant is not None}
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Keeps `unique` from giving out these names."""
+        self._taken.update(dict.fromkeys(names, 0))
+
+    def unique(self, name: str) -> str:
+        """Takes `name` or, if a tensor has it, `name~1` and so on."""
+        candidate = name
+        while candidate in self._taken:
+            self._taken[name] += 1
+            candidate = f"{name}~{self._taken[name]}"
+        self._taken[candidate] = 0
+        return candidate
 
     def rename(self, value: Value, name: str) -> None:
         """Gives a computed tensor the name that the model's file has for it."""
         if value.producer is not None and value.name != name:
-            value.name = self._unique(name)
+            value.name = self.unique(name)
 
     def finish(
         self,
@@ -106,17 +135,9 @@ class Draft:
     ) -> Graph:
         live = set(outputs.values())
         kept = []
-        for node in reversed(self._nodes):
+        for node in reversed(self.nodes):
             if node.output in live:
                 live.update(node.inputs)
                 kept.append(node)
-        graph = Graph(tuple(self._inputs), tuple(reversed(kept)), dict(outputs), cuts=tuple(cuts))
-        return replace(graph, states=dict(states)) if states else graph
-
-    def _unique(self, name: str) -> str:
-        candidate = name
-        while candidate in self._taken:
-            self._taken[name] += 1
-            candidate = f"{name}~{self._taken[name]}"
-        self._taken[candidate] = 0
-        return candidate
+        nodes = tuple(reversed(kept))
+        return Graph(tuple(self.inputs), nodes, dict(outputs), dict(states or {}), tuple(cuts))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from fissile.ir.access import Access
+from fissile.ir.access import Access, Interval, Region, needed
 from fissile.ir.constant import Constant
 from fissile.ir.op import Op
 from fissile.ir.types import Array, DType, Shape, TensorType
@@ -73,8 +73,18 @@ class Node:
     def macs(self) -> int:
         return self.op.macs(*self.types)
 
+    def reads(self, region: Region) -> list[Region]:
+        """The part of each input that a region of the output needs."""
+        inputs = zip(self.inputs, self.access, strict=True)
+        return [needed(maps, x.shape, region) for x, maps in inputs]
+
     def __repr__(self) -> str:
         return f"<Node {self.name!r} {self.op.name}>"
+
+
+def names_of(nodes: Iterable[Node]) -> tuple[str, ...]:
+    """The model's nodes whose work these do, each once."""
+    return tuple(dict.fromkeys(name for node in nodes for name in node.names))
 
 
 @lru_cache(maxsize=256)
@@ -94,6 +104,16 @@ class Cut:
     devices: tuple[str, ...]
     nodes: tuple[str, ...]
     added_macs: int = 0
+
+    @staticmethod
+    def of(
+        axis: str, owned: Sequence[Interval], read: Sequence[Interval], nodes: tuple[str, ...]
+    ) -> Cut:
+        """From what each piece owns of the axis, and what it reads."""
+        pairs = list(zip(owned, read, strict=True))
+        before = tuple(max(own.start - got.start, 0) for own, got in pairs)
+        after = tuple(max(got.stop - own.stop, 0) for own, got in pairs)
+        return Cut(axis, tuple(own.size for own in owned), before, after, (), nodes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

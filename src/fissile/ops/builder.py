@@ -13,8 +13,10 @@ from fissile.errors import ModelError
 from fissile.ir.constant import Constant
 from fissile.ir.draft import Draft
 from fissile.ir.graph import Graph, Value
+from fissile.ir.interpret import interpret
 from fissile.ir.op import require
-from fissile.ir.types import FLOAT32, INT64, DType, Quantization, Shape, TensorType
+from fissile.ir.types import FLOAT32, INT64, Array, DType, Quantization, Shape, TensorType
+from fissile.ops.composite import Composite
 from fissile.ops.conv import Conv, ConvTranspose
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, literal
@@ -325,6 +327,13 @@ class Builder(Draft):
 
     def _per_channel(self, values: Tensor, x: Value) -> Value:
         return self.reshape(self._operand(values, x.dtype), (1, -1, *[1] * (x.rank - 2)))
+
+
+def evaluate_decomposed(op: Composite, x: Array) -> Array:
+    """`evaluate`, for a composite of one input that is defined by its decomposition."""
+    b = Builder()
+    graph = b.build(op.decompose(b, b.input("x", x.shape, x.dtype)))
+    return interpret(graph, {"x": x})["output"]
 
 
 def resolve_axis(axis: int, rank: int) -> int:

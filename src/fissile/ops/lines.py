@@ -6,15 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fissile.ir.access import Access, Whole, Window
+from fissile.ir.access import Access, whole_along
 from fissile.ir.op import Op, require
 from fissile.ir.types import FLOAT64, INT64, Array, TensorType
 from fissile.ops.expression import Fn
 from fissile.ops.scatter import UFUNCS
-
-
-def _whole_along(x: TensorType, *axes: int) -> Access:
-    return (tuple(Whole() if axis in axes else Window(axis) for axis in range(x.rank)),)
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Accumulate(Op):
         return UFUNCS[self.combine].accumulate(x, self.axis, x.dtype)
 
     def access(self, x: TensorType) -> Access:
-        return _whole_along(x, self.axis)
+        return whole_along(x.rank, [self.axis])
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class ArgSort(Op):
         return np.asarray(np.moveaxis(order[..., : self.count], -1, self.axis), INT64)
 
     def access(self, x: TensorType) -> Access:
-        return _whole_along(x, self.axis)
+        return whole_along(x.rank, [self.axis])
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,7 @@ class Fourier(Op):
         return np.stack([result.real, result.imag], -1).astype(x.dtype)
 
     def access(self, x: TensorType) -> Access:
-        return _whole_along(x, self.axis, x.rank - 1)
+        return whole_along(x.rank, [self.axis, x.rank - 1])
 
 
 @dataclass(frozen=True)
@@ -108,4 +104,4 @@ class Determinant(Op):
         return np.asarray(np.linalg.det(x.astype(FLOAT64)), x.dtype)
 
     def access(self, x: TensorType) -> Access:
-        return _whole_along(x, x.rank - 2, x.rank - 1)
+        return whole_along(x.rank, [x.rank - 2, x.rank - 1])

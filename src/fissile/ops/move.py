@@ -79,6 +79,10 @@ class Pad(Op):
     border: Border = Border.CONSTANT
     fill: float = 0
 
+    @property
+    def is_identity(self) -> bool:
+        return not any(map(any, self.pads))
+
     def infer(self, x: TensorType) -> TensorType:
         require(len(self.pads) == x.rank, "it needs two amounts for each axis")
         shape = [extent + sum(pad) for extent, pad in zip(x.shape, self.pads, strict=True)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fissile.ir.access import Access, Whole, Window
+from fissile.ir.access import Access, whole_along
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT64, Array, TensorType
@@ -41,7 +41,7 @@ class Normalize(Composite):
         return np.asarray(wide / np.sqrt(variance + self.epsilon), x.dtype)
 
     def access(self, x: TensorType) -> Access:
-        return (tuple(Whole() if a in self.axes else Window(a) for a in range(x.rank)),)
+        return whole_along(x.rank, self.axes)
 
     def decompose(self, b: Builder, x: Value) -> Value:
         centred = b.sub(x, b.reduce("mean", x, self.axes)) if self.centre else x

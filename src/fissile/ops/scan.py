@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from fissile.ops.composite import Composite
 
 if TYPE_CHECKING:
     from fissile.ops.builder import Builder
+
+T = TypeVar("T", bound=Array | Value)
 
 
 @dataclass(frozen=True)
@@ -45,30 +48,37 @@ class Scan(Composite):
         return TensorType((sum(map(prod, self.shapes(inputs[self.states].shape[0]))),), dtype)
 
     def evaluate(self, *inputs: Array) -> Array:
-        names, shared = [x.name for x in self.body.inputs], self.states + self.sequences
-        states, history = list(inputs[: self.states]), []
-        for step in range(len(inputs[self.states])):
-            items = [x[step, ...] for x in inputs[self.states : shared]]
-            feeds = dict(zip(names, (*states, *items, *inputs[shared:]), strict=True))
-            results = list(interpret(self.body, feeds).values())
-            states = results[: self.states]
-            history.append(results[self.states :])
-        outputs = [*([state] for state in states), *zip(*history, strict=True)]
-        return np.concatenate([part.ravel() for at in self.kept for part in outputs[at]])
+        names = [x.name for x in self.body.inputs]
+
+        def step(given: Sequence[Array]) -> list[Array]:
+            return list(interpret(self.body, dict(zip(names, given, strict=True))).values())
+
+        parts = self._unrolled(inputs, lambda x, at: x[at, ...], step)
+        return np.concatenate([part.ravel() for part in parts])
 
     def macs(self, *inputs: TensorType) -> int:
         return self.body.macs * inputs[self.states].shape[0]
 
     def decompose(self, b: Builder, *inputs: Value) -> Value:
+        parts = self._unrolled(inputs, b.gather, partial(self._step, b))
+        return b.concat([b.reshape(part, (-1,)) for part in parts], 0)
+
+    def _unrolled(
+        self,
+        inputs: Sequence[T],
+        item: Callable[[T, int], T],
+        step: Callable[[Sequence[T]], list[T]],
+    ) -> list[T]:
+        """The parts of the result, before they are flattened."""
         shared = self.states + self.sequences
         states, history = list(inputs[: self.states]), []
-        for step in range(inputs[self.states].shape[0]):
-            items = [b.gather(x, step) for x in inputs[self.states : shared]]
-            results = self._step(b, (*states, *items, *inputs[shared:]))
+        for at in range(inputs[self.states].shape[0]):
+            items = [item(x, at) for x in inputs[self.states : shared]]
+            results = step((*states, *items, *inputs[shared:]))
             states = results[: self.states]
             history.append(results[self.states :])
         outputs = [*([state] for state in states), *zip(*history, strict=True)]
-        return b.concat([b.reshape(part, (-1,)) for at in self.kept for part in outputs[at]], 0)
+        return [part for at in self.kept for part in outputs[at]]
 
     def _step(self, b: Builder, inputs: Sequence[Value]) -> list[Value]:
         new = dict(zip(self.body.inputs, inputs, strict=True))

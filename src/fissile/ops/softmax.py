@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fissile.ir.access import Access, Whole, Window
+from fissile.ir.access import Access, whole_along
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import Array, TensorType
@@ -36,7 +36,7 @@ class Softmax(Composite):
         return np.asarray(shifted - np.log(total) if self.log else np.exp(shifted) / total)
 
     def access(self, x: TensorType) -> Access:
-        return (tuple(Whole() if a in self.axes else Window(a) for a in range(x.rank)),)
+        return whole_along(x.rank, self.axes)
 
     def decompose(self, b: Builder, x: Value) -> Value:
         shifted = b.sub(x, b.reduce("max", x, self.axes))

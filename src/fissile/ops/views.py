@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,12 +14,19 @@ from fissile.ir.access import Access, AxisMap, Blocks, Region, Whole, Window, br
 from fissile.ir.op import View, require
 from fissile.ir.types import Array, Shape, TensorType, dense_strides
 
+Perm: TypeAlias = tuple[int, ...]
+
+
+def inverted(perm: Sequence[int]) -> Perm:
+    """The permutation that undoes `perm`."""
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
 
 @dataclass(frozen=True)
 class Transpose(View):
     """Output axis `i` is input axis `perm[i]`."""
 
-    perm: tuple[int, ...]
+    perm: Perm
 
     def infer(self, x: TensorType) -> TensorType:
         require(sorted(self.perm) == list(range(x.rank)), f"{self.perm} does not permute the axes")
@@ -37,7 +45,7 @@ class Transpose(View):
         return 0, tuple(strides[axis] for axis in self.perm)
 
     def inverse(self, x: TensorType) -> Transpose:
-        return Transpose(tuple(self.perm.index(axis) for axis in range(x.rank)))
+        return Transpose(inverted(self.perm))
 
 
 def matching_axes(source: Shape, target: Shape) -> Iterator[tuple[list[int], list[int]]]:

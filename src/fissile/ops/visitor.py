@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
+from fissile.ir.access import Region
+from fissile.ir.constant import Constant
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ops.builder import Builder
+from fissile.ops.views import Slice
 
 
 class Rewriter(Builder):
@@ -14,15 +19,15 @@ class Rewriter(Builder):
     def __init__(self, source: Graph) -> None:
         super().__init__()
         self.source = source
-        self._new = {x: self.add_input(x.name, x.type) for x in source.inputs}
+        self.replacements = {x: self.add_input(x.name, x.type) for x in source.inputs}
 
     def __getitem__(self, old: Value) -> Value:
-        if old.constant is not None and old not in self._new:
-            self._new[old] = self.add_constant(old.constant, old.type, old.name)
-        return self._new[old]
+        if old.constant is not None and old not in self.replacements:
+            self.replacements[old] = self.add_constant(old.constant, old.type, old.name)
+        return self.replacements[old]
 
     def __setitem__(self, old: Value, new: Value) -> None:
-        self._new[old] = new
+        self.replacements[old] = new
 
     def copy(self, node: Node) -> Value:
         """Adds an old node unchanged, reading what now stands for its inputs."""
@@ -31,6 +36,11 @@ class Rewriter(Builder):
             return self.apply(
                 node.op, *inputs, name=old.name, order=old.type.order, reason=node.reason
             )
+
+    def empty_part(self, old: Value, region: Region) -> Value:
+        """A region with no elements. A piece that reads only padding then folds to a constant."""
+        nothing = Slice.of(region).infer(old.type)
+        return self.add_constant(Constant.of(np.empty(nothing.shape, old.dtype)), nothing)
 
     def result(self) -> Graph:
         outputs = {name: self[value] for name, value in self.source.outputs.items()}

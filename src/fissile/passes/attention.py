@@ -21,6 +21,8 @@ MOST_STEPS = 16
 
 
 class _Found(NamedTuple):
+    """The nodes of one attention, in the order in which they run."""
+
     product: Node
     before: list[Node]
     softmax: Node
@@ -30,6 +32,14 @@ class _Found(NamedTuple):
     @property
     def parts(self) -> list[Node]:
         return [self.product, *self.before, self.softmax, *self.after]
+
+
+class _Unscaled(NamedTuple):
+    """An operand without a factor that can move to the scores, and the node that had it."""
+
+    value: Value
+    factor: float
+    parts: list[Node]
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -104,25 +114,24 @@ def _emit(editor: Editor, match: _Found) -> Value | None:
             score = known[node.output] = body
         return score
 
-    (q, q_scale, q_parts), (k, k_scale, k_parts) = (
-        _unscaled(editor, x) for x in editor.operands(match.product)
-    )
-    score = argument(0, FLOAT32)
-    scaled = score if q_scale * k_scale == 1 else score * (q_scale * k_scale)
+    queries, keys = (_unscaled(editor, x) for x in editor.operands(match.product))
+    score, factor = argument(0, FLOAT32), queries.factor * keys.factor
+    scaled = score if factor == 1 else score * factor
     before = spelt(match.product.output, scaled, match.before)
     after = spelt(match.softmax.output, score, match.after)
     if len(masks) > MOST_FUSED_INPUTS or before.size + after.size > LARGEST_EXPRESSION:
         return None
-    inputs = (q, k, editor[match.last.inputs[1]], *masks)
-    op, merged = Attention(Map(before), Map(after)), [*q_parts, *k_parts, *match.parts]
+    inputs = (queries.value, keys.value, editor[match.last.inputs[1]], *masks)
+    op, merged = Attention(Map(before), Map(after)), [*queries.parts, *keys.parts, *match.parts]
     return editor.succeed(match.last, op, inputs, merged=merged)
 
 
 def _as_mask(editor: Editor, x: Value, beside: Shape, scores: Shape) -> Value:
     """An operand that broadcasts to `beside`, as one for the same matrices in `scores`."""
-    for axis in range(x.rank) if x.constant is not None else ():
-        if x.shape[axis] > 1 and x.array.strides[axis] == 0:
-            x = editor.slice(x, axis, 0, 1)
+    if x.constant is not None:  # one that was expanded goes back to its own size
+        for axis in range(x.rank):
+            if x.shape[axis] > 1 and x.array.strides[axis] == 0:
+                x = editor.slice(x, axis, 0, 1)
     if beside == scores:
         return x
     if all(n == 1 for n in x.shape[:-2]):
@@ -131,16 +140,16 @@ def _as_mask(editor: Editor, x: Value, beside: Shape, scores: Shape) -> Value:
     return editor.reshape(x, (*scores[:-2], *x.shape[-2:]))
 
 
-def _unscaled(editor: Editor, x: Value) -> tuple[Value, float, list[Node]]:
-    """`x` without a factor that can move to the scores, the factor, and the node that had it."""
+def _unscaled(editor: Editor, x: Value) -> _Unscaled:
     node = x.producer
     if node is not None and isinstance(node.op, Transpose):
-        inner, scale, parts = _unscaled(editor, node.inputs[0])
-        return (editor.apply(node.op, inner) if parts else x), scale, parts
+        inner = _unscaled(editor, node.inputs[0])
+        if inner.parts:
+            return _Unscaled(editor.apply(node.op, inner.value), inner.factor, inner.parts)
     if node is not None and isinstance(node.op, Map) and len(node.inputs) == 1:
         body = node.op.body
         if body.fn is Fn.MUL and {y.fn for y in body.operands} == {Fn.ARGUMENT, Fn.LITERAL}:
             scale = next(float(y.value) for y in body.operands if y.fn is Fn.LITERAL)
             if 2**-8 <= abs(scale) <= 2**8:  # or it may be there to keep the sums in range
-                return node.inputs[0], scale, [node]
-    return x, 1.0, []
+                return _Unscaled(node.inputs[0], scale, [node])
+    return _Unscaled(x, 1.0, [])

@@ -10,6 +10,8 @@ from fissile.ops.visitor import Rewriter, visit
 
 
 def decompose(graph: Graph, keeps: Callable[[Node], bool]) -> Graph:
+    """Repeats until `keeps` accepts every composite that is left."""
+
     def is_due(node: Node) -> bool:
         return isinstance(node.op, Composite) and not keeps(node)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.graph import Graph, Node, Value, names_of
 from fissile.ir.op import Op
 from fissile.ir.types import TensorType
 from fissile.ops.visitor import Rewriter
@@ -19,39 +19,38 @@ class Editor(Rewriter):
     """A rewriter in which an old value stands for itself until it is replaced."""
 
     def __init__(self, source: Graph) -> None:
-        super().__init__(replace(source, inputs=()))
+        super().__init__(replace(source, inputs=()))  # or it would make the inputs anew
         self.source = source
-        self._inputs = list(source.inputs)
-        self._taken = {x.name: 0 for x in (*source.inputs, *(n.output for n in source.nodes))}
+        self.inputs = list(source.inputs)
+        self.reserve([x.name for x in source.inputs] + [n.output.name for n in source.nodes])
         self._inherited: set[str] = set()
+        """The old names that a tensor of the new graph has."""
         self._positions: dict[Value, int] = {}
 
     def __getitem__(self, old: Value) -> Value:
-        return self._new.get(old, old)
+        return self.replacements.get(old, old)
 
     def operands(self, node: Node) -> tuple[Value, ...]:
         """What now stands for an old node's inputs."""
-        return tuple(map(self._new.get, node.inputs, node.inputs))
+        return tuple(map(self.replacements.get, node.inputs, node.inputs))
 
     def retype_input(self, old: Value, type: TensorType) -> None:
-        self[old] = self._inputs[self._inputs.index(old)] = Value(old.name, type)
+        self[old] = self.inputs[self.inputs.index(old)] = Value(old.name, type)
 
     def position(self, value: Value) -> int:
         """When a new value is computed. Inputs and constants come before all else."""
-        for at in range(len(self._positions), len(self._nodes)):
-            self._positions[self._nodes[at].output] = at
+        for at in range(len(self._positions), len(self.nodes)):
+            self._positions[self.nodes[at].output] = at
         return self._positions.get(value, -1)
 
     def copy(self, node: Node) -> Value:
         inputs = self.operands(node)
         if inputs != node.inputs:
             return self.succeed(node, node.op, inputs)
-        known = self._known.setdefault((node.op, inputs, None, node.device), node.output)
-        if known is not node.output and known.type == node.output.type:
-            return known
-        self._inherited.add(node.output.name)
-        self._nodes.append(node)
-        return node.output
+        result = self.adopt(node)
+        if result is node.output:
+            self._inherited.add(result.name)
+        return result
 
     def succeed(
         self,
@@ -66,44 +65,43 @@ class Editor(Rewriter):
         Its result has the old type, unless it is given another.
         """
         inputs, type = tuple(inputs), type or node.output.type
-        key = (op, inputs, None, node.device)
-        known = self._known.get(key)
-        if known is not None and known.type == type:
-            return known
         if _all_constant(inputs) and not _all_constant(node.inputs):  # see `Draft.unfolded`
             folded = self.apply(op, *inputs, name=node.output.name)
             return self.retyped(folded, type)
         names, reason = node.names, node.reason
         if merged:
-            names = _distinct(name for part in (*merged, node) for name in part.names)
-            reason = "; ".join(_distinct(part.reason for part in (*merged, node) if part.reason))
-        value = self._known[key] = Value(self._inherit_name(node.output), type)
+            names = names_of((*merged, node))
+            reasons = dict.fromkeys(part.reason for part in (*merged, node) if part.reason)
+            reason = "; ".join(reasons)
+        value = Value(node.output.name, type)
         value.producer = Node(op, inputs, value, names, node.device, reason)
-        self._nodes.append(value.producer)
-        return value
+        result = self.adopt(value.producer)
+        if result is value:
+            value.name = self._inherit_name(node.output)
+        return result
 
     def retyped(self, constant: Value, type: TensorType) -> Value:
         """A constant's contents, with another order or quantisation."""
-        assert constant.constant is not None
         if type == constant.type:
             return constant
+        assert constant.constant is not None
         return self.add_constant(constant.constant, type, constant.name)
 
     def walk(self, rule: Callable[[Editor, Node], Value | None]) -> None:
         """As `visit`. What a rule adds belongs to the node that it was given."""
         for node in self.source.nodes:
-            self._names, self._device = node.names, node.device
+            self.owners, self.device = node.names, node.device
             new = rule(self, node) or self.copy(node)
             if new is not node.output:
-                self._new[node.output] = new
-        self._names, self._device = (), None
+                self.replacements[node.output] = new
+        self.owners, self.device = (), None
 
     def result(self) -> Graph:
-        return super().result() if self._new else self.source
+        return super().result() if self.replacements else self.source
 
     def _inherit_name(self, old: Value) -> str:
         if old.name in self._inherited:
-            return self._unique(old.name)
+            return self.unique(old.name)
         self._inherited.add(old.name)
         return old.name
 
@@ -117,7 +115,3 @@ def edit(graph: Graph, rule: Callable[[Editor, Node], Value | None]) -> Graph:
 
 def _all_constant(values: Iterable[Value]) -> bool:
     return None not in [x.constant for x in values]
-
-
-def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(texts))

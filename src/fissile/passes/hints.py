@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from fissile.errors import InputError
-from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.graph import Graph, Node, Value, names_of
 from fissile.ops.visitor import Rewriter, visit
 
 
@@ -16,15 +16,14 @@ def apply_hints(graph: Graph, hints: Mapping[str, str]) -> Graph:
     """A key is a node's name or a glob. A name beats a glob, and a later glob an earlier one."""
     if not hints:
         return graph
-    names = list(dict.fromkeys(name for node in graph.nodes for name in node.names))
+    names = names_of(graph.nodes)
     devices: dict[str, str] = {}
     for pattern, device in sorted(hints.items(), key=lambda hint: hint[0] in names):
         matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
         if not matches:
-            near = "".join(
-                f"; did you mean {name!r}?" for name in get_close_matches(pattern, names, 1)
-            )
-            raise InputError(f"the hint {pattern!r} matches no node that runs{near}")
+            near = get_close_matches(pattern, names, 1)
+            advice = f"; did you mean {near[0]!r}?" if near else ""
+            raise InputError(f"the hint {pattern!r} matches no node that runs{advice}")
         devices |= dict.fromkeys(matches, device)
 
     def mark(rewriter: Rewriter, node: Node) -> Value | None:

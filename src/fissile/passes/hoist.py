@@ -8,9 +8,8 @@ from dataclasses import replace
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.types import Shape
 from fissile.ops.elementwise import Map
-from fissile.ops.views import Reshape, Transpose, matching_axes
+from fissile.ops.views import Reshape, Transpose, inverted, matching_axes
 from fissile.passes.editor import Editor, edit
-from fissile.passes.simplify.relabel import inverted
 from fissile.passes.simplify.views import collapse_views
 
 LONGEST_CHAIN = 4
@@ -59,10 +58,11 @@ def _views(x: Value) -> tuple[Value, list[Node]]:
 
 
 def _hoist(editor: Editor, node: Node, op: Map, reachable: set[Value]) -> Value | None:
+    """The map, before the views of its last computed operand. Its other operands undo them."""
     result = node.output.type
     full = [x for x in node.inputs if x.shape == result.shape]
     leader = max(full, key=lambda x: editor.position(_views(editor[x])[0]), default=None)
-    if leader not in reachable or leader is None:
+    if leader is None or leader not in reachable:
         return None
     if op.quantization is not None and op.quantization.axis is not None:
         return None

@@ -138,7 +138,7 @@ class Tracer(Builder):
     def placeholders(self, types: Sequence[TensorType]) -> Iterator[list[Value]]:
         """Values that stand for a loop's variables. Nothing made from them may reach an output."""
         outer = self._placeholders, self._frame, self._steps.copy()
-        values = [Value(self._unique("variable"), type) for type in types]
+        values = [Value(self.unique("variable"), type) for type in types]
         self._placeholders = self._placeholders + values
         try:
             yield values
@@ -151,7 +151,7 @@ class Tracer(Builder):
     def varying(self, roots: Sequence[Value] | None = None) -> dict[Value, None]:
         """`roots`, which default to all placeholders, and what is made from them, in order."""
         found = dict.fromkeys(self._placeholders if roots is None else roots)
-        for node in self._nodes if found else ():
+        for node in self.nodes if found else ():
             if any(x in found for x in node.inputs):
                 found[node.output] = None
         return found
@@ -161,12 +161,12 @@ class Tracer(Builder):
     def model(self, body: Body, inputs: Sequence[Value]) -> list[Value]:
         """Traces the main graph. Its tensors keep the file's names."""
         for step in body.steps:
-            self._taken.update(dict.fromkeys(step.outputs, 0))
+            self.reserve(step.outputs)
         self._enter(body, inputs, {})
-        christened = set(self._inputs)
+        christened = set(self.inputs)
         for position, step in enumerate(body.steps):
             self._position = position
-            self._names = (step.name,)
+            self.owners = (step.name,)
             self._step(step)
             for name in filter(None, step.outputs):
                 value = self._frame.scope[name]
@@ -177,7 +177,7 @@ class Tracer(Builder):
                 if value not in christened:
                     value.name = name
                     christened.add(value)
-        self._names = ()
+        self.owners = ()
         return [self._frame.scope[name] for name in body.outputs]
 
     def _enter(

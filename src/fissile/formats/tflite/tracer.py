@@ -64,7 +64,7 @@ class Tracer(Builder):
         results = zip(frame.graph.outputs, self._run(frame), strict=True)
         outputs = {tensors[i].name: self.cast(y, tensors[i].type.dtype) for i, y in results}
         states = {name: f"{name}/next" for name in self.states}
-        for first in (value for value in self._inputs if value.name in states):
+        for first in (value for value in self.inputs if value.name in states):
             last = self.states[first.name].current or first
             fits = (last.shape, last.dtype) == (first.shape, first.dtype)
             require(fits, f"the variable {first.name!r} is {first.type}, but is given {last.type}")
@@ -88,7 +88,7 @@ class Tracer(Builder):
             return value
         if value not in self.resolved:
             if self._resolve is None:
-                raise NeedsData.at(f"node {self._names[0]!r}", value)
+                raise NeedsData.at(f"node {self.owners[0]!r}", value)
             if self.states:
                 raise UnsupportedError(_STATE_AND_DATA)
             array = self._resolve(value, lambda _: False)
@@ -111,7 +111,7 @@ class Tracer(Builder):
         reason: str = "",
     ) -> Value:
         """Leaves the file's name for the last of the nodes that an operator becomes."""
-        name = name or "/".join((*self._names, op.name.lower()))
+        name = name or "/".join((*self.owners, op.name.lower()))
         return super().apply(op, *inputs, name=name, order=order, reason=reason)
 
     def _run(self, frame: _Frame) -> list[Value]:

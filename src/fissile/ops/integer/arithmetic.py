@@ -74,7 +74,7 @@ def _float_steps(kind: Arithmetic, first: Grid, second: Grid, result: Grid) -> E
 
 def _steps(kind: Arithmetic, first: Grid, second: Grid, result: Grid) -> Expr:
     x, y = first.centre(argument(0, first.dtype)), second.centre(argument(1, second.dtype))
-    x_scale, y_scale, scale = first.scale, second.scale, result.scale
+    product_factor = first.scale * second.scale / result.scale
     common = 2 * max(first.scale, second.scale)
 
     def aligned(bits: int) -> tuple[Expr, Expr]:
@@ -98,12 +98,12 @@ def _steps(kind: Arithmetic, first: Grid, second: Grid, result: Grid) -> Expr:
             difference = call(Fn.SUB, *aligned(bits))
             return scaled(difference * difference, common**2 / (4**bits * result.scale))
         case Arithmetic.MUL:
-            return scaled(x * y, x_scale * y_scale / scale)
+            return scaled(x * y, product_factor)
         case Arithmetic.PRELU:
-            below = scaled(x * y, x_scale * y_scale / scale)
-            return select(x < 0, below, scaled(x, x_scale / scale))
+            below = scaled(x * y, product_factor)
+            return select(x < 0, below, scaled(x, first.scale / result.scale))
         case Arithmetic.DIV:
-            return _quotient(first, second, x_scale / (y_scale * scale))
+            return _quotient(first, second, first.scale / (second.scale * result.scale))
 
 
 def _quotient(first: Grid, second: Grid, factor: float) -> Expr:

@@ -30,7 +30,12 @@ def scaled(x: Expr, real: float | np.floating[Any]) -> Expr:
     return call(Fn.RESCALE, x, int(multiplier), int(shift))
 
 
-def halved(x: Expr, times: int) -> Expr:
-    """x / 2**times with halves away from zero, for an int32 x with |x| <= 2**30."""
+def halved(x: Expr, count: int) -> Expr:
+    """x / 2**count with halves away from zero, for an int32 x with |x| <= 2**30."""
     # The largest multiplier leaves such an x as it is.
-    return call(Fn.RESCALE, x, 2**31 - 1, -times)
+    return call(Fn.RESCALE, x, 2**31 - 1, -count)
+
+
+def times(x: Expr, y: Expr | int) -> Expr:
+    """`FixedPoint.times` of two 32-bit numbers."""
+    return call(Fn.RESCALE, x, y, 0)

@@ -9,40 +9,42 @@ from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call, literal, select
 from fissile.ops.integer.fixed_point import Q31
 from fissile.ops.integer.grid import Grid
-from fissile.ops.integer.multipliers import halved
+from fissile.ops.integer.multipliers import halved, times
 
 
-def _start(x: Expr) -> tuple[Expr, Expr]:
-    """Half of `x` times the power of 4 that brings it near 2**27, and which power that is."""
-    below = [(x < 2**bit).cast(INT32) for bit in range(3, 29, 2)]
-    pairs = sum(below[1:], below[0])
-    return halved(call(Fn.SHIFT_RIGHT, call(Fn.SHIFT_LEFT, x, 2 * pairs), 1), 1), pairs
+def _pairs(x: Expr) -> Expr:
+    """By how many pairs of bits `x` can shift left and stay below 2**29."""
+    below: list[Expr] = [(x < 2**bit).cast(INT32) for bit in range(3, 29, 2)]
+    return sum(below[1:], below[0])
+
+
+def _half(x: Expr) -> Expr:
+    """Half of `x` so shifted, with three integer bits."""
+    return halved(call(Fn.SHIFT_RIGHT, call(Fn.SHIFT_LEFT, x, 2 * _pairs(x)), 1), 1)
 
 
 def _improved(guess: Expr, half: Expr) -> Expr:
     """One of Newton's steps, with three integer bits."""
-
-    def times(x: Expr, y: Expr | int) -> Expr:
-        return call(Fn.RESCALE, x, y, 0)
-
     cube = times(times(guess, guess), guess) * 64
     return (times(guess, 3 << 27) - times(half, cube)) * 8
 
 
-def _finish(x: Expr, guess: Expr, pairs: Expr) -> tuple[Expr, Expr]:
-    root = call(Fn.RESCALE, guess, Q31.constant(0.5**0.5), 0)
-    root = call(Fn.SHIFT_LEFT, root, (pairs - 11).clip(0))
-    return select(x > 1, root, Q31.one), select(x > 1, (pairs - 11).clip(None, 0), 0)
+def _multiplier(x: Expr, guess: Expr, pairs: Expr) -> Expr:
+    root = times(guess, Q31.constant(0.5**0.5))
+    return select(x > 1, call(Fn.SHIFT_LEFT, root, (pairs - 11).clip(0)), Q31.one)
+
+
+def _shift(x: Expr, pairs: Expr) -> Expr:
+    return select(x > 1, (pairs - 11).clip(None, 0), 0)
 
 
 def inverse_root(b: Builder, x: Value) -> tuple[Value, Value]:
     """The multiplier and shift for `Fn.RESCALE` that divide by the root of an int32 below 2**29."""
-    half, pairs = b.map(lambda v: _start(v)[0], x), b.map(lambda v: _start(v)[1], x)
+    half, pairs = b.map(_half, x), b.map(_pairs, x)
     guess = b.map(lambda h: _improved(literal(1 << 28, INT32), h), half)
     for _ in range(4):
         guess = b.map(_improved, guess, half)
-    multiplier = b.map(lambda *parts: _finish(*parts)[0], x, guess, pairs)
-    return multiplier, b.map(lambda v, p: _finish(v, v, p)[1], x, pairs)
+    return b.map(_multiplier, x, guess, pairs), b.map(_shift, x, pairs)
 
 
 def l2_normalize(b: Builder, x: Value, grid: Grid) -> Value:

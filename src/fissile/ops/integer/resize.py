@@ -9,10 +9,9 @@ import numpy as np
 
 from fissile.ir.access import Access, Region
 from fissile.ir.graph import Value
-from fissile.ir.interpret import interpret
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, INT32, INT64, Array, DType, TensorType
-from fissile.ops.builder import Builder
+from fissile.ops.builder import Builder, evaluate_decomposed
 from fissile.ops.composite import Composite
 from fissile.ops.expression import Expr, Fn, call
 from fissile.ops.integer.operands import computed_constant
@@ -69,9 +68,7 @@ class IntegerBilinear(Composite):
         return x.with_shape(Resize(self.axes).infer(TensorType(x.shape)).shape)
 
     def evaluate(self, x: Array) -> Array:
-        b = Builder()
-        graph = b.build(self.decompose(b, b.input("x", x.shape, x.dtype)))
-        return interpret(graph, {"x": x})["output"]
+        return evaluate_decomposed(self, x)
 
     def access(self, x: TensorType) -> Access:
         return Resize(self.axes).access(x)

@@ -6,19 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fissile.ir.access import Access, Whole, Window
+from fissile.ir.access import Access, whole_along
 from fissile.ir.graph import Value
-from fissile.ir.interpret import interpret
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT64, INT16, INT32, UINT8, Array, TensorType
-from fissile.ops.builder import Builder
+from fissile.ops.builder import Builder, evaluate_decomposed
 from fissile.ops.composite import Composite
 from fissile.ops.expression import Expr, Fn, call, select
 from fissile.ops.functions import rescale
 from fissile.ops.integer.fixed_point import NEWTON_SLOPE, NEWTON_START, Q31, halve
 from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import every_value, interpolated, lookup, sampled
-from fissile.ops.integer.multipliers import fixed_point
+from fissile.ops.integer.multipliers import fixed_point, times
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,10 @@ class IntegerSoftmax(Composite):
         return TensorType(x.shape, self.grid.dtype, quantization=self.grid.quantization)
 
     def evaluate(self, x: Array) -> Array:
-        b = Builder()
-        graph = b.build(self.decompose(b, b.input("x", x.shape, x.dtype)))
-        return interpret(graph, {"x": x})["output"]
+        return evaluate_decomposed(self, x)
 
     def access(self, x: TensorType) -> Access:
-        return (tuple(Whole() if a == self.axis else Window(a) for a in range(x.rank)),)
+        return whole_along(x.rank, [self.axis])
 
     def decompose(self, b: Builder, x: Value) -> Value:
         peak = b.reduce("max", x, self.axis)
@@ -108,10 +105,6 @@ def _bits_over(x: Expr, least: int) -> Expr:
 
 def _reciprocal(total: Expr, excess: Expr) -> Expr:
     """`FixedPoint.reciprocal` of the bits that follow the sum's highest."""
-
-    def times(x: Expr, y: Expr | int) -> Expr:
-        return call(Fn.RESCALE, x, y, 0)
-
     half = call(Fn.SHIFT_LEFT, total, 11 - excess)
     guess = times(half, Q31.constant(NEWTON_SLOPE, 2)) + Q31.constant(NEWTON_START, 2)
     for _ in range(3):

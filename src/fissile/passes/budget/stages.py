@@ -11,7 +11,7 @@ from fissile.ir.graph import Node, Value
 from fissile.ir.op import View
 from fissile.ir.types import INT8, UINT8
 from fissile.ops.window import Sliding
-from fissile.passes.budget.tiles import Stage, Tiler, hull, volume
+from fissile.passes.budget.tiles import Stage, Step, Tiler, hull, volume
 
 GRIDS = (
     *((rows, 1) for rows in (2, 3, 4, 6, 8, 12, 16)),
@@ -27,6 +27,8 @@ PIECE_MACS = 200_000
 
 
 class Option(NamedTuple):
+    """A stage, with its estimated peak in bytes and its cost in multiply-adds."""
+
     stage: Stage
     peak: int
     cost: float
@@ -67,6 +69,66 @@ def _changes_sign(node: Node) -> bool:
     return {node.inputs[0].dtype, node.output.dtype} == {UINT8, INT8}
 
 
+class _Tally:
+    """What a stage needs, as it grows from its last node toward its first."""
+
+    def __init__(self, tiles: int, stored: set[Value]) -> None:
+        self._tiles, self._stored = tiles, stored
+        self._wanted: dict[Value, Region] = {}
+        """What the tile's later nodes read of earlier ones."""
+        self._making: dict[Value, int] = {}
+        """A value that is not stored is part of the operator that makes its reader's result."""
+        self._tile_bytes = 0
+        self._result_bytes = 0
+        """Of the tensors that outlive the stage."""
+        self._uncut_work = 0
+        self._work = 0.0
+        self.largest_result = 0
+        self.pieces = 0
+
+    def add(self, step: Step, outlives: bool) -> None:
+        node, y = step.node, step.node.output
+        self._tile_bytes = max(self._tile_bytes, self._bytes_during(step))
+        is_stored = y in self._stored
+        effort = node.macs + y.type.size * is_stored
+        self._uncut_work += effort
+        self._work += effort * self._tiles * volume(step.region) / y.type.size
+        self.pieces += self._tiles * is_stored
+        if outlives:
+            self._result_bytes += y.type.nbytes
+            self.largest_result = max(self.largest_result, y.type.nbytes)
+
+    def _bytes_during(self, step: Step) -> int:
+        node, region, reads = step
+        y = node.output
+        self._wanted.pop(y, None)
+        made = volume(region) * y.dtype.itemsize if y in self._stored else self._making.pop(y, 0)
+        for x, read in zip(node.inputs, reads, strict=True):
+            if x.constant is None and x in self._stored:
+                self._wanted[x] = hull(self._wanted.get(x), read)
+            elif x.constant is None:
+                self._making[x] = made
+        if isinstance(node.op, Sliding) and any(map(any, node.op.pads)):
+            # A tile's padding is seldom the kind that an operator has, so it is a copy.
+            made = max(made, volume(reads[0]) * node.inputs[0].dtype.itemsize)
+        return made + sum(volume(part) * x.dtype.itemsize for x, part in self._wanted.items())
+
+    @property
+    def peak(self) -> int:
+        """While the last tile runs, beside the results of the others."""
+        return self._result_bytes * (self._tiles - 1) // self._tiles + self._tile_bytes
+
+    @property
+    def is_too_dear(self) -> bool:
+        return self.pieces > MOST_PIECES or self._work > MOST_WORK * self._uncut_work
+
+    @property
+    def cost(self) -> float:
+        """The repeated work, the joining of the results, and the added operators."""
+        repeated = max(self._work - self._uncut_work, 0)
+        return repeated + self._result_bytes + PIECE_MACS * (self.pieces + self._tiles)
+
+
 def _ending_at(
     tiler: Tiler,
     stop: int,
@@ -75,42 +137,17 @@ def _ending_at(
     held: Mapping[int, int],
     ceiling: int,
 ) -> Iterator[Option]:
-    count, middle = prod(grid), [n // 2 for n in grid]
-    wanted: dict[Value, Region] = {}
-    # A value that is not stored is part of the operator that makes its reader's result.
-    making: dict[Value, int] = {}
-    working = results = largest = pieces = own_work = 0
-    work = 0.0
+    """The stages whose peaks are below `ceiling`, the shortest first."""
+    tally, middle = _Tally(prod(grid), stored), [n // 2 for n in grid]
     for back, step in enumerate(tiler.steps(stop, grid, middle), 1):
         if step is not None:
-            node, region, reads = step
-            if _changes_sign(node):
+            if _changes_sign(step.node):
                 return
-            y = node.output
-            wanted.pop(y, None)
-            made = volume(region) * y.dtype.itemsize if y in stored else making.pop(y, 0)
-            for x, read in zip(node.inputs, reads, strict=True):
-                if x.constant is None and x in stored:
-                    wanted[x] = hull(wanted.get(x), read)
-                elif x.constant is None:
-                    making[x] = made
-            if isinstance(node.op, Sliding) and any(map(any, node.op.pads)):
-                # A tile's padding is seldom the kind that an operator has, so it is a copy.
-                made = max(made, volume(reads[0]) * node.inputs[0].dtype.itemsize)
-            read_bytes = sum(volume(part) * x.dtype.itemsize for x, part in wanted.items())
-            working = max(working, read_bytes + made)
-            effort = node.macs + y.type.size * (y in stored)
-            own_work += effort
-            work += effort * count * volume(region) / y.type.size
-            pieces += count * (y in stored)
-            if tiler.last_use[y] >= stop:
-                results, largest = results + y.type.nbytes, max(largest, y.type.nbytes)
-        inside = results * (count - 1) // count + working
-        if pieces > MOST_PIECES or work > MOST_WORK * own_work or inside >= ceiling:
+            tally.add(step, outlives=tiler.last_use[step.node.output] >= stop)
+        if tally.is_too_dear or tally.peak >= ceiling:
             return
         start = stop - back
-        if start in held and pieces:
-            peak = max(held[start] + inside, held[stop] + largest)
-            cost = max(work - own_work, 0) + results + PIECE_MACS * (pieces + count)
+        if start in held and tally.pieces:
+            peak = max(held[start] + tally.peak, held[stop] + tally.largest_result)
             if peak < ceiling:
-                yield Option(Stage(start, stop, grid), peak, cost)
+                yield Option(Stage(start, stop, grid), peak, tally.cost)

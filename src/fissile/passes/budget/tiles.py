@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
-import numpy as np
-
-from fissile.ir.access import Interval, Region, grains, needed, whole
-from fissile.ir.constant import Constant
-from fissile.ir.graph import Cut, Graph, Node, Value
+from fissile.ir.access import Interval, Region, grains, whole
+from fissile.ir.graph import Cut, Graph, Node, Value, names_of
 from fissile.ops.move import Concat, Pad
 from fissile.ops.views import Slice
 from fissile.ops.visitor import Rewriter
@@ -38,7 +35,16 @@ class Step(NamedTuple):
     reads: list[Region]
 
 
+class _Piece(NamedTuple):
+    """A new value that holds a region of an old one."""
+
+    value: Value
+    region: Region
+
+
 class Tiler:
+    """Traces a tile back through a graph."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.axes = [trace_axis(graph, name) for name in AXES]
@@ -56,7 +62,7 @@ class Tiler:
                 extent = x.shape[axes[x]]
                 if extent < count:
                     return None
-                region[axes[x]] = Interval(at * extent // count, (at + 1) * extent // count)
+                region[axes[x]] = _share(extent, at, count)
         return tuple(region)
 
     def steps(self, stop: int, grid: Sequence[int], tile: Sequence[int]) -> Iterator[Step | None]:
@@ -69,14 +75,18 @@ class Tiler:
                 if (own := self.owned(y, grid, tile)) is None or not y.type.size:
                     return
                 region = hull(region, own)
-            step = None if region is None else self._step(node, region)
-            for x, read in zip(node.inputs, step.reads, strict=True) if step else ():
+            if region is None:
+                yield None
+                continue
+            step = self._step(node, region)
+            for x, read in zip(node.inputs, step.reads, strict=True):
                 if x.constant is None and volume(read):
                     wanted[x] = hull(wanted.get(x), read)
             yield step
 
 
 def _step(node: Node, wanted: Region) -> Step:
+    """`wanted` is widened to where the node can be cut."""
     shape = node.output.shape
     region = tuple(
         Interval(start // grain * grain, min(-(-stop // grain) * grain, extent))
@@ -84,8 +94,11 @@ def _step(node: Node, wanted: Region) -> Step:
             wanted, grains(node.access, shape), shape, strict=True
         )
     )
-    inputs = zip(node.inputs, node.access, strict=True)
-    return Step(node, region, [needed(maps, x.shape, region) for x, maps in inputs])
+    return Step(node, region, node.reads(region))
+
+
+def _share(extent: int, at: int, count: int) -> Interval:
+    return Interval(at * extent // count, (at + 1) * extent // count)
 
 
 def hull(first: Region | None, second: Region) -> Region:
@@ -113,6 +126,8 @@ def build_stages(tiler: Tiler, stages: Sequence[Stage]) -> Graph:
 
 
 class _Stages(Rewriter):
+    """Builds the tiled graph, a stretch of nodes at a time."""
+
     def __init__(self, tiler: Tiler) -> None:
         super().__init__(tiler.graph)
         self._tiler = tiler
@@ -122,14 +137,14 @@ class _Stages(Rewriter):
             self[node.output] = self.copy(node)
 
     def add_stage(self, stage: Stage) -> list[Cut]:
-        tiler, first, (rows, columns) = self._tiler, len(self._nodes), stage.grid
+        tiler, first, (rows, columns) = self._tiler, len(self.nodes), stage.grid
         nodes = self.source.nodes[stage.start : stage.stop]
         results = [node for node in nodes if tiler.last_use[node.output] >= stage.stop]
         parts: dict[Node, list[Value]] = {node: [] for node in results}
         entries: dict[tuple[int, ...], Step] = {}
         for tile in product(range(rows), range(columns)):
-            pairs = zip(nodes, tiler.steps(stage.stop, stage.grid, tile), strict=False)
-            steps = [step for _, step in pairs if step][::-1]
+            backward = islice(tiler.steps(stage.stop, stage.grid, tile), len(nodes))
+            steps = [step for step in backward if step][::-1]
             pieces = self._add_tile(steps, f"h{tile[0]}" + f"w{tile[1]}" * (columns > 1))
             entries[tile] = steps[0]
             for node in results:
@@ -143,7 +158,7 @@ class _Stages(Rewriter):
                 bands = [self._join(y, 1, tiles[i * columns :][:columns]) for i in range(rows)]
                 self[y] = self._join(y, 0, bands)
             self.rename(self[y], y.name)
-        added = sum(node.macs for node in self._nodes[first:]) - sum(node.macs for node in nodes)
+        added = sum(node.macs for node in self.nodes[first:]) - sum(node.macs for node in nodes)
         return self._cuts(stage, entries, added)
 
     def _join(self, y: Value, along: int, parts: Sequence[Value]) -> Value:
@@ -151,26 +166,25 @@ class _Stages(Rewriter):
             return parts[0]
         return self.apply(Concat(self._tiler.axes[along][y]), *parts, name=f"{y.name}/joined")
 
-    def _add_tile(self, steps: Sequence[Step], label: str) -> dict[Value, tuple[Value, Region]]:
+    def _add_tile(self, steps: Sequence[Step], label: str) -> dict[Value, _Piece]:
         # A tile that reused another's nodes would keep their results alive in between.
-        self._known = {key: x for key, x in self._known.items() if x.constant is not None}
-        pieces: dict[Value, tuple[Value, Region]] = {}
+        self.forget_nodes()
+        pieces: dict[Value, _Piece] = {}
         for node, region, reads in steps:
             op, y = node.op.restrict(region, node.types), node.output
             with self.named(*node.names, device=node.device):
                 inputs = [
                     self._part(x, read, pieces) for x, read in zip(node.inputs, reads, strict=True)
                 ]
-                if isinstance(op, Pad) and not any(map(any, op.pads)):
-                    pieces[y] = inputs[0], region
+                if isinstance(op, Pad) and op.is_identity:
+                    pieces[y] = _Piece(inputs[0], region)
                 else:
-                    pieces[y] = self.apply(op, *inputs, name=f"{y.name}/{label}"), region
+                    pieces[y] = _Piece(self.apply(op, *inputs, name=f"{y.name}/{label}"), region)
         return pieces
 
-    def _part(self, x: Value, region: Region, pieces: dict[Value, tuple[Value, Region]]) -> Value:
+    def _part(self, x: Value, region: Region, pieces: dict[Value, _Piece]) -> Value:
         if not volume(region):
-            nothing = Slice.of(region).infer(x.type)
-            return self.add_constant(Constant.of(np.empty(nothing.shape, x.dtype)), nothing)
+            return self.empty_part(x, region)
         source, have = pieces[x] if x in pieces else (self[x], whole(x.shape))
         if have == region:
             return source
@@ -180,25 +194,17 @@ class _Stages(Rewriter):
 
     def _cuts(self, stage: Stage, entries: dict[tuple[int, ...], Step], added: int) -> list[Cut]:
         """One for each axis, as the tiles share and read the stage's first input."""
-        nodes = self.source.nodes[stage.start : stage.stop]
+        names = names_of(self.source.nodes[stage.start : stage.stop])
         cuts: list[Cut] = []
-        names = tuple(dict.fromkeys(name for node in nodes for name in node.names))
         for along, count in enumerate(stage.grid):
             if count == 1:
                 continue
-            sizes, before, after = [], [], []
+            axes, owned, read = self._tiler.axes[along], [], []
             for at in range(count):
-                node, _, reads = entries[(0, at) if along else (at, 0)]
-                x, axes = node.inputs[0], self._tiler.axes[along]
-                extent, read = (
-                    (x.shape[axes[x]], reads[0][axes[x]]) if x in axes else (0, Interval(0, 0))
-                )
-                start, stop = at * extent // count, (at + 1) * extent // count
-                sizes.append(stop - start)
-                before.append(max(start - read.start, 0))
-                after.append(max(read.stop - stop, 0))
-            extra = 0 if cuts else added
-            cuts.append(
-                Cut(AXES[along], tuple(sizes), tuple(before), tuple(after), (), names, extra)
-            )
+                step = entries[(0, at) if along else (at, 0)]
+                x = step.node.inputs[0]
+                owned.append(_share(x.shape[axes[x]] if x in axes else 0, at, count))
+                read.append(step.reads[0][axes[x]] if x in axes else Interval(0, 0))
+            cut = Cut.of(AXES[along], owned, read, names)
+            cuts.append(cut if cuts else replace(cut, added_macs=added))
         return cuts

@@ -102,6 +102,8 @@ class _Folder:
         return result
 
     def _offer(self, b: Rewriter, node: Node, recipe: Recipe, *earlier: str) -> None:
+        """Notes a recipe for the node's result. It adds nothing until that is quantised."""
+
         def named(grid: Grid) -> Value:
             with b.named(*earlier, *node.names, device=node.device):
                 return recipe(grid)
@@ -123,7 +125,8 @@ class _Folder:
         if x is None or w is None:
             return None
         source, weights = Grid.of(x.type), _scales(w)
-        filters, axis = (w.rank - 1,) * 2 if isinstance(op, MatMul) else (0, 1)
+        # Where the output channels lie, in the weights and in the result.
+        filters, axis = (w.rank - 1, w.rank - 1) if isinstance(op, MatMul) else (0, 1)
         if weights.axis not in (None, filters) or len(set(weights.zero_point)) > 1:
             return None
         sums = b.apply(replace(op, input_zero=source.zero, weight_zero=weights.zero_point[0]), x, w)
@@ -150,7 +153,7 @@ class _Folder:
 
     def _total(self, b: Rewriter, node: Node, op: Reduce) -> None:
         x = self._plain(node.inputs[0])
-        if x is not None and 0 < op.count(x.type) < 2**23:
+        if x is not None and 0 < op.count(x.type) < 2**23:  # so that the sum fits int32
             fold = partial(quantized_sum, b, x, op.axes, keep_dims=op.keep_dims, in_floats=True)
             self._offer(b, node, partial(fold, mean=op.kind is Reduction.MEAN))
 
@@ -214,6 +217,7 @@ def _clip_bounds(op: Map) -> tuple[float, float] | None:
 
 
 def _within(grid: Grid, low: float, high: float) -> Grid:
+    """As `Grid.within`, with ONNX's rounding."""
     with np.errstate(over="ignore"):
         steps = np.rint(np.array([low, high], FLOAT32) / np.float32(grid.scale))
     first, last = np.clip(steps + grid.zero, grid.low, grid.high)

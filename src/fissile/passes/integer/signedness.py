@@ -29,28 +29,24 @@ def prefer_signedness(graph: Graph, wanted: DType | None) -> Graph:
     def rule(editor: Editor, node: Node) -> Value | None:
         if chosen.isdisjoint((*node.inputs, node.output)):
             return None
-        op, inputs = node.op, editor.operands(node)
-        core, finish, arity = core_of(op), _map_of(op), _arity(node)
+        core, finish, arity = core_of(node.op), _map_of(node.op), _arity(node)
+        inputs, type = editor.operands(node), node.output.type
         if isinstance(core, Convolution | MatMul) and node.inputs[0] in chosen:
             core = replace(core, input_zero=core.input_zero + shift)
-        type = node.output.type
-        if finish is not None:
-            read = [*([None] if arity else []), *node.inputs[arity:]]
-            sums = core.infer(*(x.type for x in inputs[:arity])).dtype if arity else wanted
-            body = finish.body.substitute(
-                [
-                    flipped(argument(i, wanted))
-                    if x in chosen
-                    else argument(i, x.dtype if x else sums)
-                    for i, x in enumerate(read)
-                ]
+        if finish is None:
+            return editor.succeed(node, core, inputs)
+        # An epilogue's first argument is its core's result. Any that changed is flipped back.
+        arguments = [argument(0, core.infer(*node.types[:arity]).dtype)] if arity else []
+        for x in node.inputs[arity:]:
+            at = len(arguments)
+            arguments.append(
+                flipped(argument(at, wanted)) if x in chosen else argument(at, x.dtype)
             )
-            finish = replace(finish, body=body)
-            if node.output in chosen:
-                finish = Map(flipped(body), _moved(finish.quantization, shift))
-                type = replace(type, dtype=wanted, quantization=_moved(type.quantization, shift))
-        new = core if finish is None else Fused(core, arity, finish) if arity else finish
-        return editor.succeed(node, new, inputs, type)
+        finish = replace(finish, body=finish.body.substitute(arguments))
+        if node.output in chosen:
+            finish = Map(flipped(finish.body), _moved(finish.quantization, shift))
+            type = replace(type, dtype=wanted, quantization=_moved(type.quantization, shift))
+        return editor.succeed(node, Fused(core, arity, finish) if arity else finish, inputs, type)
 
     return edit(graph, rule) if chosen else graph
 
@@ -66,6 +62,7 @@ def _arity(node: Node) -> int:
 
 
 def _gains(graph: Graph, node: Node, wanted: DType) -> bool:
+    """Whether a map writes the result, and only products take it as their data."""
     x = node.output
     if x.dtype.kind not in "iu" or x.dtype.itemsize > 1 or x.dtype == wanted:
         return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fissile.ir.graph import Graph, Node, Value
@@ -36,12 +36,9 @@ def assign_layouts(graph: Graph, demands: Demands, io_order: Order | None = None
     """
     states = {x for x in graph.inputs if x.name in graph.states}
     states |= {graph.outputs[name] for name in graph.states.values()}
-    boundary = {
-        x: io_order
-        if io_order and len(io_order) == x.rank and x not in states
-        else tuple(range(x.rank))
-        for x in (*graph.inputs, *graph.outputs.values())
-    }
+    boundary = {x: tuple(range(x.rank)) for x in (*graph.inputs, *graph.outputs.values())}
+    if io_order:
+        boundary |= {x: io_order for x in boundary if x.rank == len(io_order) and x not in states}
     wanted = {node: demands(node) for node in graph.nodes}
     aliases = choose_layouts(graph, wanted, boundary)
     return _Assignment(graph, wanted, boundary, aliases).result()
@@ -49,15 +46,13 @@ def assign_layouts(graph: Graph, demands: Demands, io_order: Order | None = None
 
 def layout_copies(graph: Graph) -> list[LayoutCopy]:
     """The copies that `assign_layouts` left, in the order in which they run."""
-    return [
-        LayoutCopy(x.name, x.type.nbytes, node.reason)
-        for node in graph.nodes
-        if isinstance(node.op, Map) and node.op.is_copy and len(node.inputs) == 1
-        if not same_layout(
-            node.output.shape, (x := node.inputs[0]).type.order, node.output.type.order
-        )
-        if node.reason
-    ]
+    copies = []
+    for node in graph.nodes:
+        if isinstance(node.op, Map) and node.op.is_copy and len(node.inputs) == 1 and node.reason:
+            (x,), y = node.inputs, node.output
+            if not same_layout(y.shape, x.type.order, y.type.order):
+                copies.append(LayoutCopy(x.name, x.type.nbytes, node.reason))
+    return copies
 
 
 class _Assignment:
@@ -89,9 +84,11 @@ class _Assignment:
     def _node(self, editor: Editor, node: Node) -> Value | None:
         alias, demand = self._aliases[node.output], self._demands[node]
         tensor, inputs = alias.tensor, list(editor.operands(node))
-        layout = alias.layout(tensor.state[0])
+        layout = alias.layout(tensor.layout)
         wants = demand.inputs if demand else (None,) * len(inputs)
-        for at, (_, link) in tensor.sources.items() if tensor.value is node.output else ():
+        # A view that only renames axes reads its input as it lies.
+        sources = tensor.sources if tensor.value is node.output else {}
+        for at, (_, link) in sources.items():
             inputs[at] = self._read(node.inputs[at], tensor, link, wants[at], node)
             recut = own_link(link)
             if isinstance(recut, Recut) and (found := in_memory_order(editor, inputs[at], recut)):
@@ -100,16 +97,20 @@ class _Assignment:
         if node in self._shuffles:
             inputs[1] = shuffled(editor, inputs[1], self._shuffles[node])
         order = _order(node.output, layout, self._favourites(node, inputs))
-        for at, (x, want) in enumerate(zip(inputs, wants, strict=True)):
-            if x.constant is None:
-                continue
-            if want is None and x.rank == len(order):
-                inputs[at] = editor.retyped(x, x.type.with_order(order))
-            elif want is not None and want.order and want.penalty:
-                inputs[at] = editor.retyped(x, x.type.with_order(want.order))
+        for at, x in enumerate(inputs):
+            if x.constant is not None:
+                inputs[at] = self._constant(x, wants[at], order)
         if order == node.output.type.order and tuple(inputs) == node.inputs:
             return None
         return editor.succeed(node, node.op, inputs, node.output.type.with_order(order))
+
+    def _constant(self, x: Value, want: Want | None, result_order: Order) -> Value:
+        """A constant takes whichever order its reader likes, at no cost."""
+        if want is None and x.rank == len(result_order):
+            return self._editor.retyped(x, x.type.with_order(result_order))
+        if want is not None and want.order and want.penalty:
+            return self._editor.retyped(x, x.type.with_order(want.order))
+        return x
 
     def _favourites(self, node: Node, inputs: Sequence[Value]) -> Iterator[Order]:
         """Orders that say where the result's axes of size 1 should lie, the best first."""
@@ -138,8 +139,8 @@ class _Assignment:
     ) -> Value:
         """What stands for `old`, or for a copy of it, in a layout that suits one reader."""
         editor, tensor = self._editor, self._aliases[old].tensor
-        result = reader.state[0] if isinstance(reader, Tensor) else ()
-        if link.accepts(tensor.state[0], result):
+        result = reader.layout if isinstance(reader, Tensor) else ()
+        if link.accepts(tensor.layout, result):
             return editor[old]
         copies = self._copies[tensor.value]
         layout = next((k for k in (*copies, *tensor.state) if link.accepts(k, result)), None)
@@ -198,7 +199,7 @@ def _cause(first: Tensor | str, link: Link) -> str:
     return f"{_named(first)} takes all its operands in one order"
 
 
-def _order(x: Value, layout: Layout, favourites: Iterator[Order]) -> Order:
+def _order(x: Value, layout: Layout, favourites: Iterable[Order] = ()) -> Order:
     """A whole order for a layout: the first of the favourites that has it, or else a usual one."""
     for order in favourites:
         if layout_of(x.shape, order) == layout:
@@ -221,4 +222,4 @@ def _described(x: Value, order: Order) -> str:
         return "row-major"
     if layout == layout_of(x.shape, channels_last(x.rank)):
         return "channels-last"
-    return f"order {_order(x, layout, iter(()))}"
+    return f"order {_order(x, layout)}"

@@ -42,7 +42,8 @@ class Link(ABC):
         return inf
 
     @abstractmethod
-    def accepts(self, source: Layout, result: Layout) -> bool: ...
+    def accepts(self, source: Layout, result: Layout) -> bool:
+        """Whether the node can read `source` as it lies, and write `result`."""
 
     @abstractmethod
     def backward(self, result: Layout) -> Layout | None:
@@ -180,6 +181,7 @@ def axis_after(node: Node, axis: int) -> int:
 
 
 def _recut(layout: Layout, old: Sequence[Layout], new: Sequence[Layout]) -> Layout | None:
+    """`layout` with each run of `old` replaced by that of `new`, unless it breaks one up."""
     runs = {before[0]: (before, after) for before, after in zip(old, new, strict=True)}
     result: Layout = ()
     while layout:

@@ -53,12 +53,19 @@ class Tensor:
 
     value: Value
     made: Wanted
+    """What its kernel would like to write."""
     sources: dict[int, tuple[Tensor, Link]] = field(default_factory=dict)
     """By position among its node's inputs, those that bind its layout."""
     readers: list[tuple[Tensor | str, Link]] = field(default_factory=list)
     """A string is the name of an output, which the caller reads."""
     layouts: list[Layout] = field(default_factory=list)
+    """Those worth trying."""
     state: State = ()
+
+    @property
+    def layout(self) -> Layout:
+        """The one that it is made in, once its state is chosen."""
+        return self.state[0]
 
 
 class Alias(NamedTuple):
@@ -178,6 +185,7 @@ def _cost_of_making(tensor: Tensor, layout: Layout) -> float:
 
 
 def _states(tensor: Tensor) -> tuple[State, ...]:
+    """A shared copy is only worth trying for each two readers that mind the layout."""
     made = [layout for layout in tensor.layouts if _cost_of_making(tensor, layout) < inf]
     choosy = sum(link.penalty > 0 for _, link in tensor.readers)
     return tuple(

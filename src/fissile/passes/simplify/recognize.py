@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call
@@ -12,6 +14,19 @@ from fissile.passes.editor import Editor, edit
 
 LONGEST_SPELLING = 3
 """The maps that may lie between a variance and the inverse deviation: add, root and reciprocal."""
+
+
+class _Spelling(NamedTuple):
+    """A composite of `source`, and the nodes that spell it, apart from the last."""
+
+    op: Softmax | Normalize
+    source: Value
+    parts: list[Node]
+
+
+class _Folded(NamedTuple):
+    node: Node
+    axes: tuple[int, ...]
 
 
 def recognize_composites(graph: Graph) -> Graph:
@@ -28,11 +43,8 @@ def _recognize(editor: Editor, node: Node) -> Value | None:
         for x, scale in _operands(node, fn):
             found = _softmax(x, scale) if fn is Fn.DIV else None
             found = found or _normalize(x, scale, fn)
-            if found is None:
-                continue
-            op, source, parts = found
-            if all(part.device == node.device for part in parts):
-                return editor.succeed(node, op, (editor[source],), merged=parts)
+            if found and all(part.device == node.device for part in found.parts):
+                return editor.succeed(node, found.op, (editor[found.source],), merged=found.parts)
     return None
 
 
@@ -48,10 +60,11 @@ def _operands(node: Node | None, fn: Fn) -> list[tuple[Value, ...]]:
     return [values, values[::-1]] if fn is Fn.MUL else [values]
 
 
-def _reduction(x: Value, kind: Reduction) -> tuple[Node, tuple[int, ...]] | None:
+def _reduction(x: Value, kind: Reduction) -> _Folded | None:
+    """The node that makes `x`, if it is such a reduction and keeps its axes."""
     node = x.producer
     if node is not None and isinstance(op := node.op, Reduce) and op.kind is kind and op.keep_dims:
-        return node, op.axes
+        return _Folded(node, op.axes)
     return None
 
 
@@ -59,22 +72,25 @@ def _less_its(x: Value, kind: Reduction, axes: tuple[int, ...]) -> tuple[Value, 
     """If `x` is a tensor less its own reduction, that tensor and the two nodes."""
     for source, subtracted in _operands(x.producer, Fn.SUB):
         found = _reduction(subtracted, kind)
-        if x.producer and found and found[0].inputs == (source,) and found[1] == axes:
-            return source, [found[0], x.producer]
+        if x.producer and found and found.node.inputs == (source,) and found.axes == axes:
+            return source, [found.node, x.producer]
     return None
 
 
-def _softmax(powers: Value, total: Value) -> tuple[Softmax | Normalize, Value, list[Node]] | None:
+def _softmax(powers: Value, total: Value) -> _Spelling | None:
+    """The softmax that `powers / total` is."""
     summed = _reduction(total, Reduction.SUM)
-    if summed is None or summed[0].inputs != (powers,) or powers.producer is None:
+    if summed is None or summed.node.inputs != (powers,) or powers.producer is None:
         return None
     for (shifted,) in _operands(powers.producer, Fn.EXP):
-        if found := _less_its(shifted, Reduction.MAX, summed[1]):
-            return Softmax(summed[1]), found[0], [*found[1], powers.producer, summed[0]]
+        if found := _less_its(shifted, Reduction.MAX, summed.axes):
+            source, before = found
+            return _Spelling(Softmax(summed.axes), source, [*before, powers.producer, summed.node])
     return None
 
 
-def _normalize(x: Value, scale: Value, fn: Fn) -> tuple[Normalize, Value, list[Node]] | None:
+def _normalize(x: Value, scale: Value, fn: Fn) -> _Spelling | None:
+    """The normalisation that `fn` of `x` and `scale` is."""
     variance, body = scale, argument(0, scale.dtype)
     parts: list[Node] = []
     while (node := variance.producer) and isinstance(node.op, Map) and len(node.inputs) == 1:
@@ -82,7 +98,7 @@ def _normalize(x: Value, scale: Value, fn: Fn) -> tuple[Normalize, Value, list[N
             return None
         variance, parts = node.inputs[0], [node, *parts]
     mean = _reduction(variance, Reduction.MEAN)
-    squares = mean and mean[0].inputs[0].producer
+    squares = mean and mean.node.inputs[0].producer
     if mean is None or squares is None or (x, x) not in _operands(squares, Fn.MUL):
         return None
     for part in reversed(parts):
@@ -91,10 +107,10 @@ def _normalize(x: Value, scale: Value, fn: Fn) -> tuple[Normalize, Value, list[N
     epsilon = _epsilon(body, fn, x)
     if epsilon is None:
         return None
-    centred = _less_its(x, Reduction.MEAN, mean[1])
+    centred = _less_its(x, Reduction.MEAN, mean.axes)
     source, before = centred or (x, [])
-    op = Normalize(mean[1], epsilon, centre=centred is not None)
-    return op, source, [*before, squares, mean[0], *parts]
+    op = Normalize(mean.axes, epsilon, centre=centred is not None)
+    return _Spelling(op, source, [*before, squares, mean.node, *parts])
 
 
 def _epsilon(scale: Expr, fn: Fn, x: Value) -> float | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import singledispatch
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
 from fissile.ir.op import Op
 from fissile.ops.convert import Convert
@@ -21,9 +21,8 @@ from fissile.ops.normalize import Normalize
 from fissile.ops.reduce import Reduce
 from fissile.ops.resize import Resize
 from fissile.ops.softmax import Softmax
-from fissile.ops.views import Expand, Slice
+from fissile.ops.views import Expand, Perm, Slice, inverted
 
-Perm: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
 
 
@@ -31,10 +30,6 @@ class Relabelled(NamedTuple):
     op: Op
     perm: Perm
     """The transpose that gives the old result from the new one."""
-
-
-def inverted(perm: Sequence[int]) -> Perm:
-    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 
 
 @singledispatch

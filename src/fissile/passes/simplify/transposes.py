@@ -7,6 +7,7 @@ neighbours of the ops that fold and fuse, such as a convolution, its bias and it
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import Op
@@ -15,12 +16,19 @@ from fissile.ops.conv import Conv, Convolution
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import Gather
 from fissile.ops.resize import Resize
-from fissile.ops.views import Transpose
+from fissile.ops.views import Perm, Transpose, inverted
 from fissile.passes.editor import Editor, edit
-from fissile.passes.simplify.relabel import Perm, inverted, relabel
+from fissile.passes.simplify.relabel import relabel
 
 TO_CHANNELS_LAST = channels_last(4)
 LONGEST_LOOK_BACK = 16
+
+
+class _Source(NamedTuple):
+    """What a value is a transpose of, and by what. Any other value is its own source."""
+
+    value: Value
+    perm: Perm | None
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -29,23 +37,19 @@ def sink_transposes(graph: Graph) -> Graph:
     sunk = edit(graph, _sink)
     # A transpose that several nodes share can turn into several that never cancel. The layout pass
     # is only sure to do as well as the transposes that it is given.
-    if _transposed_elements(sunk) <= _transposed_elements(graph) or any(
-        map(_is_turned, graph.nodes)
-    ):
-        return sunk
-    return graph
+    is_no_worse = _transposed_elements(sunk) <= _transposed_elements(graph)
+    return sunk if is_no_worse or any(map(_resizes_channels_last, graph.nodes)) else graph
 
 
 def _transposed_elements(graph: Graph) -> int:
     return sum(node.output.type.size for node in graph.nodes if isinstance(node.op, Transpose))
 
 
-def _is_turned(node: Node) -> bool:
-    """Whether it resizes a channels-last image."""
+def _resizes_channels_last(node: Node) -> bool:
     return isinstance(node.op, Resize) and _resize_perm(node.op, None) is not None
 
 
-def transposed(editor: Editor, x: Value, perm: Perm) -> Value:
+def _transposed(editor: Editor, x: Value, perm: Perm) -> Value:
     """`x` transposed, with no transpose of a transpose."""
     source, first = _source(x)
     if first is not None:
@@ -53,38 +57,37 @@ def transposed(editor: Editor, x: Value, perm: Perm) -> Value:
     return editor.transpose(source, perm)
 
 
-def _source(x: Value) -> tuple[Value, Perm | None]:
-    """What `x` is a transpose of, and by what."""
+def _source(x: Value) -> _Source:
     if x.producer is not None and isinstance(x.producer.op, Transpose):
-        return x.producer.inputs[0], x.producer.op.perm
-    return x, None
+        return _Source(x.producer.inputs[0], x.producer.op.perm)
+    return _Source(x, None)
 
 
 def _sink(editor: Editor, node: Node) -> Value | None:
     op, inputs = node.op, editor.operands(node)
     if isinstance(op, Transpose):
-        if _source(inputs[0])[1] is None:
+        if _source(inputs[0]).perm is None:
             return None
-        return transposed(editor, inputs[0], op.perm)
+        return _transposed(editor, inputs[0], op.perm)
     if isinstance(op, Resize):
-        return _under(editor, node, inputs, _resize_perm(op, _source(inputs[0])[1]))
-    if all(_source(x)[1] is None for x in inputs):
+        return _under(editor, node, inputs, _resize_perm(op, _source(inputs[0]).perm))
+    if all(_source(x).perm is None for x in inputs):
         return None
     if isinstance(op, MatMul):
         return _as_convolution(editor, node, *inputs)
     if isinstance(op, Gather):
         return _gather(editor, node, op, *inputs)
-    return _under(editor, node, inputs, _source(_leader(editor, inputs))[1])
+    return _under(editor, node, inputs, _source(_leader(editor, inputs)).perm)
 
 
 def _leader(editor: Editor, inputs: Sequence[Value]) -> Value:
     """The operand whose axes the others adopt: the last computed of those that do not broadcast."""
 
-    def rank(x: Value) -> tuple[bool, int, int]:
+    def priority(x: Value) -> tuple[bool, int, int]:
         spread = sum(extent != 1 for extent in x.shape)
-        return x.constant is None, spread, editor.position(_source(x)[0])
+        return x.constant is None, spread, editor.position(_source(x).value)
 
-    return max(inputs, key=rank)
+    return max(inputs, key=priority)
 
 
 def _under(editor: Editor, node: Node, inputs: Sequence[Value], perm: Perm | None) -> Value | None:
@@ -93,10 +96,14 @@ def _under(editor: Editor, node: Node, inputs: Sequence[Value], perm: Perm | Non
     if perm is None or found is None:
         return None
     back = inverted(perm)
-    return _then(editor, node, found.op, [transposed(editor, x, back) for x in inputs], found.perm)
+    return _then_transpose(
+        editor, node, found.op, [_transposed(editor, x, back) for x in inputs], found.perm
+    )
 
 
-def _then(editor: Editor, node: Node, op: Op, inputs: Sequence[Value], perm: Perm) -> Value:
+def _then_transpose(
+    editor: Editor, node: Node, op: Op, inputs: Sequence[Value], perm: Perm
+) -> Value:
     type = Transpose(inverted(perm)).infer(node.output.type)
     return editor.transpose(editor.succeed(node, op, inputs, type), perm)
 
@@ -119,7 +126,7 @@ def _gather(editor: Editor, node: Node, op: Gather, x: Value, indices: Value) ->
     result: list[int] = []
     for axis in perm:
         result += range(at, at + indices.rank) if axis == at else [axis + added * (axis > at)]
-    return _then(editor, node, Gather(at), (source, indices), tuple(result))
+    return _then_transpose(editor, node, Gather(at), (source, indices), tuple(result))
 
 
 def _as_convolution(editor: Editor, node: Node, x: Value, weights: Value) -> Value | None:
@@ -132,7 +139,7 @@ def _as_convolution(editor: Editor, node: Node, x: Value, weights: Value) -> Val
         return None
     filters = editor.transpose(weights, (3, 2, 0, 1))
     pointwise = Conv((1, 1), (1, 1), ((0, 0), (0, 0)))
-    return _then(editor, node, pointwise, (image, filters), perm)
+    return _then_transpose(editor, node, pointwise, (image, filters), perm)
 
 
 def _follows_convolution(x: Value) -> bool:

@@ -15,9 +15,8 @@ from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import Op, View
 from fissile.ir.types import Shape, TensorType, channels_last, dense_strides
 from fissile.ops.move import DepthToSpace, SpaceToDepth
-from fissile.ops.views import Reshape, Slice, Transpose
+from fissile.ops.views import Reshape, Slice, Transpose, inverted
 from fissile.passes.editor import Editor, edit
-from fissile.passes.simplify.relabel import inverted
 
 LONGEST_CHAIN = 6
 """Chains collapse as they grow, so a longer look back finds nothing more in practice."""
@@ -38,6 +37,15 @@ class Place(NamedTuple):
     strides: tuple[int, ...]
 
 
+class _Shortcut(NamedTuple):
+    """`ops` of `root` do the work of the views `passed` and of the one after them."""
+
+    root: Value
+    ops: Sequence[Op]
+    passed: list[Node]
+    saved: int
+
+
 def collapse_views(graph: Graph) -> Graph:
     return edit(graph, _collapse)
 
@@ -48,16 +56,16 @@ def _collapse(editor: Editor, node: Node) -> Value | None:
     root = editor[node.inputs[0]]
     chain: list[tuple[View, TensorType]] = [(node.op, root.type)]
     passed: list[Node] = []
-    best: tuple[Value, Sequence[Op], list[Node]] | None = None
-    most = 0
+    best: _Shortcut | None = None
     # A slice of a transpose that stays anyway must not get a transpose, and a copy, of its own.
     is_shared = isinstance(node.op, Slice) and _is_kept_transpose(editor.source, node.inputs[0])
     while True:
         ops = _respelt(tuple(chain), node.output.shape)
         if ops is not None and not (is_shared and any(isinstance(op, Transpose) for op in ops)):
             saved = _length(op for op, _ in chain) - _length(ops)
-            if saved > most and _keeps_scales(root.type, ops, node.output.type):
-                best, most = (root, ops, passed), saved
+            to_beat = best.saved if best else 0
+            if saved > to_beat and _keeps_scales(root.type, ops, node.output.type):
+                best = _Shortcut(root, ops, passed, saved)
         before = root.producer
         if before is None or not isinstance(before.op, Reshape | Transpose | Slice):
             break
@@ -67,10 +75,10 @@ def _collapse(editor: Editor, node: Node) -> Value | None:
         chain.insert(0, (before.op, root.type))
     if best is None:
         return None
-    x, ops, passed = best
+    x, ops = best.root, best.ops
     for op in ops[:-1]:
         x = editor.apply(op, x)
-    return editor.succeed(node, ops[-1], (x,), merged=passed) if ops else x
+    return editor.succeed(node, ops[-1], (x,), merged=best.passed) if ops else x
 
 
 def _is_kept_transpose(graph: Graph, x: Value) -> bool:
@@ -121,6 +129,7 @@ def _runs(axes: Iterable[tuple[int, int]]) -> list[Run]:
 
 
 def _as_views(source: Shape, place: Place) -> list[Op] | None:
+    """A slice, a reshape and a transpose that give `place`, less those that do nothing."""
     shape, strides = place.shape, place.strides
     spread = [axis for axis, extent in enumerate(shape) if extent != 1]
     stored = sorted(spread, key=lambda axis: -abs(strides[axis]))
@@ -144,7 +153,7 @@ def _as_views(source: Shape, place: Place) -> list[Op] | None:
 
 def _as_slice(source: Shape, offset: int, runs: list[Run]) -> Slice | None:
     """The slice of a row-major tensor that visits `runs`, in their order, from `offset`."""
-    picks: list[tuple[int, int, int]] = []
+    starts, sizes, steps = [], [], []
     unit = 1
     for extent in reversed(source):
         start, size, step = offset // unit % extent, 1, 1
@@ -158,11 +167,13 @@ def _as_slice(source: Shape, offset: int, runs: list[Run]) -> Slice | None:
                 if rest or run.size % size or not 0 <= start + (size - 1) * step < extent:
                     return None
                 runs.append(Run(run.size // size, run.stride * size))
-        picks.insert(0, (start, size, step))
+        starts.append(start)
+        sizes.append(size)
+        steps.append(step)
         unit *= extent
     if runs:
         return None
-    return Slice(*(tuple(pick[field] for pick in picks) for field in range(3)))
+    return Slice(tuple(starts[::-1]), tuple(sizes[::-1]), tuple(steps[::-1]))
 
 
 def _block_move(source: Shape, place: Place, shape: Shape) -> list[Op] | None:

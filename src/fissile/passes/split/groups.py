@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fissile.ir.access import Blocks, Interval, needed, whole
+from fissile.ir.access import Blocks, Interval, whole, with_interval
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ops.views import Slice
 from fissile.ops.visitor import Rewriter, visit
@@ -30,12 +30,10 @@ def _too_few(node: Node, split: Split) -> Blocks | None:
 
 
 def _by_group(b: Rewriter, node: Node, groups: Blocks) -> Value:
-    region, results = list(whole(node.output.shape)), []
-    for start in range(0, node.output.shape[groups.axis], groups.outputs):
-        region[groups.axis] = Interval(start, start + groups.outputs)
-        inputs = (
-            b.apply(Slice.of(needed(maps, x.shape, tuple(region))), b[x])
-            for x, maps in zip(node.inputs, node.access, strict=True)
-        )
-        results.append(b.apply(node.op.restrict(tuple(region), node.types), *inputs))
+    shape, results = node.output.shape, []
+    for start in range(0, shape[groups.axis], groups.outputs):
+        region = with_interval(whole(shape), groups.axis, Interval(start, start + groups.outputs))
+        reads = zip(node.inputs, node.reads(region), strict=True)
+        inputs = [b.apply(Slice.of(read), b[x]) for x, read in reads]
+        results.append(b.apply(node.op.restrict(region, node.types), *inputs))
     return b.concat(results, groups.axis)

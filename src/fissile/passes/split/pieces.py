@@ -13,10 +13,7 @@ from dataclasses import replace
 from functools import reduce
 from graphlib import TopologicalSorter
 
-import numpy as np
-
-from fissile.ir.access import Interval, Region, whole
-from fissile.ir.constant import Constant
+from fissile.ir.access import Interval, Region, whole, with_interval
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import Op
 from fissile.ops.move import Concat, Pad
@@ -67,15 +64,18 @@ def _in_order(graph: Graph, plan: Plan) -> Iterator[Node]:
 
 
 class _Cutter(Rewriter):
+    """Joins the pieces of a banded tensor only when `self[old]` asks for all of it."""
+
     def __init__(self, source: Graph, plan: Plan) -> None:
         super().__init__(source)
         self.plan = plan
         self.origins: dict[Value, Node] = {}
+        """The old node of which each new value is a piece."""
         self._bands = {band.node.output: band for run in plan.runs for band in run}
         self._pieces: dict[tuple[Value, int], Value] = {}
 
     def __getitem__(self, old: Value) -> Value:
-        if old in self._bands and old not in self._new:
+        if old in self._bands and old not in self.replacements:
             node = self._bands[old].node
             parts = self._owned_parts(old, whole(old.shape))
             with self.named(*node.names, device=node.device):
@@ -135,9 +135,7 @@ class _Cutter(Rewriter):
     def _fetch(self, old: Value, region: Region, reader: Node, piece: int) -> Value:
         """A region of an old tensor, for one piece of `reader`."""
         if not all(interval.size for interval in region):
-            # A piece that lies wholly in the padding then folds to a constant.
-            nothing = Slice.of(region).infer(old.type)
-            return self.add_constant(Constant.of(np.empty(nothing.shape, old.dtype)), nothing)
+            return self.empty_part(old, region)
         band = self._bands.get(old)
         if band is not None:
             wanted, have = region[band.axis], band.computed[piece]
@@ -158,13 +156,15 @@ class _Cutter(Rewriter):
         for piece, own in enumerate(band.owned):
             part = Interval(max(own.start, wanted.start), min(own.stop, wanted.stop))
             if part.size > 0:
-                parts.append(self._part_of_piece(old, piece, _with(region, band.axis, part)))
+                parts.append(
+                    self._part_of_piece(old, piece, with_interval(region, band.axis, part))
+                )
         return parts
 
     def _part_of_piece(self, old: Value, piece: int, region: Region) -> Value:
         band = self._bands[old]
         (start, stop), origin = region[band.axis], band.computed[piece].start
-        local = _with(region, band.axis, Interval(start - origin, stop - origin))
+        local = with_interval(region, band.axis, Interval(start - origin, stop - origin))
         # Sliced where it lies, so that only the slice travels between devices.
         with self.named(*band.node.names, device=self._device_of(band.node, piece)):
             return self._crop(self._pieces[old, piece], local)
@@ -175,14 +175,10 @@ class _Cutter(Rewriter):
         return self.apply(Slice.of(region), x, name=f"{x.name}/part")
 
 
-def _with(region: Region, axis: int, interval: Interval) -> Region:
-    return (*region[:axis], interval, *region[axis + 1 :])
-
-
 def _changes_nothing(op: Op, x: Value) -> bool:
     """Whether a piece of a crop or a pad lies away from the edge that it works on."""
     if isinstance(op, Pad):
-        return not any(map(any, op.pads))
+        return op.is_identity
     return op == Slice.of(whole(x.shape))
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import gcd, lcm
 
-from fissile.ir.access import Follows, Interval, Region, grains, needed, whole
+from fissile.ir.access import Follows, Interval, Region, grains, whole, with_interval
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import View
 from fissile.passes.split.axes import IMAGE_AXES, Link, followed, keeps_index, links
@@ -44,13 +44,11 @@ class Banded:
     """The consumers in the same run."""
 
     def region(self, piece: int) -> Region:
-        shape = whole(self.node.output.shape)
-        return (*shape[: self.axis], self.computed[piece], *shape[self.axis + 1 :])
+        return with_interval(whole(self.node.output.shape), self.axis, self.computed[piece])
 
     def reads(self, piece: int) -> list[Region]:
         """What a piece needs of each input."""
-        inputs = zip(self.node.inputs, self.node.access, strict=True)
-        return [needed(maps, x.shape, self.region(piece)) for x, maps in inputs]
+        return self.node.reads(self.region(piece))
 
     def read_along(self, link: Link, piece: int) -> Interval:
         assert isinstance(link.rule, Follows)
@@ -90,6 +88,7 @@ class _Planner:
         self.depths: dict[Node, int] = {}
         self.periods: dict[Value, int] = {}
         self.stage_macs: dict[Value, int] = {}
+        """The MACs that make a value, from the last point before it at which a run may end."""
         for node in graph.nodes:
             if node in axes:
                 self.periods[node.output] = self._period(node)
@@ -140,19 +139,16 @@ class _Planner:
         axis, value = self.axes[node], node.output
         extent = value.shape[axis]
         reads = [(band, link) for band in readers for link in self._links(node, band.node)]
-        first, rule = reads[0][0], reads[0][1].rule
-        assert isinstance(rule, Follows)
-        owned = traced_back(first.owned, rule, extent)
+        first, first_link = reads[0]
+        assert isinstance(first_link.rule, Follows)
+        owned = traced_back(first.owned, first_link.rule, extent)
         if owned is None:
             return None
         shared = self.graph.is_output(value) or len(readers) < len(self.graph.consumers(value))
-        computed = tuple(
-            hull(
-                [*(band.read_along(link, piece) for band, link in reads), *[own] * shared],
-                grain_of(node, axis),
-            )
-            for piece, own in enumerate(owned)
-        )
+        computed = []
+        for piece, own in enumerate(owned):
+            wanted = [band.read_along(link, piece) for band, link in reads]
+            computed.append(hull([*wanted, own] if shared else wanted, grain_of(node, axis)))
         repeated = max(band.repeated for band in readers)
         if self._may_end_at(value):
             twice = (sum(part.size for part in computed) - hull(computed).size) / extent
@@ -161,7 +157,8 @@ class _Planner:
             exchange = EXCHANGE_MACS + EXCHANGE_MACS_PER_BYTE * value.type.nbytes
             if twice >= MOST_REPEATED or (cost and repeated > exchange):
                 return None
-        return Banded(node, axis, owned, computed, repeated, tuple(band.node for band in readers))
+        consumers = tuple(band.node for band in readers)
+        return Banded(node, axis, owned, tuple(computed), repeated, consumers)
 
     def _may_end_at(self, value: Value) -> bool:
         """Not between a node and the elementwise work after it, which one kernel will do."""
@@ -185,6 +182,7 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _connected(bands: Sequence[Banded]) -> list[list[Banded]]:
+    """The bands, grouped with their readers by union-find."""
     parents = {band.node: band.node for band in bands}
 
     def root(node: Node) -> Node:
