@@ -18,8 +18,9 @@ from fissile.export.entries import Entries, Symbol, job_function, share_function
 from fissile.export.streaming import Picture, copying_reader
 from fissile.export.targets import has_threads
 from fissile.plan.arena import ALIGNMENT
-from fissile.plan.emit.driver import run_function, task_function
+from fissile.plan.emit.driver import run_function
 from fissile.plan.emit.table import StageField, Table, encode
+from fissile.plan.emit.task import task_function
 from fissile.plan.program import Program
 from fissile.sizes import format_size
 from fissile.targets.cpu import assemble

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import groupby
 from math import prod
@@ -62,13 +62,15 @@ class Stage:
     reason: str
     extents: tuple[int, ...]
     """Along the four `Axes`."""
-    cut: Axes
-    inputs: tuple[Operand | None, ...]
-    output: Operand | None
-    weights: tuple[Operand, ...]
     edges: tuple[tuple[int, tuple[Bounds, ...]], ...]
     """Each earlier stage that it reads, and how, along batch, rows and columns."""
-    macs: int
+    cut: Axes = field(default_factory=Axes)
+    """The axes along which the kernel must take any region."""
+    inputs: tuple[Operand | None, ...] = ()
+    """None for those that `weights` stand in for."""
+    output: Operand | None = None
+    weights: tuple[Operand, ...] = ()
+    macs: int = 0
 
 
 @dataclass(frozen=True)

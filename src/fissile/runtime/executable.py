@@ -14,8 +14,9 @@ import numpy as np
 
 from fissile.errors import DeviceError, Error, InputError
 from fissile.ir.types import INT64, Array
-from fissile.plan.emit.driver import CANCELLED, CallField, run_function, task_function
+from fissile.plan.emit.driver import CANCELLED, CallField, run_function
 from fissile.plan.emit.table import encode
+from fissile.plan.emit.task import task_function
 from fissile.plan.program import Group, Program
 from fissile.runtime.engine import Engine, Workspace
 from fissile.runtime.watch import Reading, Watch

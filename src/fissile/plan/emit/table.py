@@ -1,4 +1,4 @@
-"""A run of CPU groups as one table of words, which `plan/emit/driver.py` interprets.
+"""A run of CPU groups as one table of words, which `driver.py` and `task.py` interpret.
 
 Records refer to each other by position in the table. Nothing in it is an address, and its size
 depends on the number of nodes, not on the size of the image.

@@ -15,6 +15,8 @@ ROW = 1.5
 """What starting a row costs, in pixels' worth of work."""
 FORK = 2500
 """Handing a group to other threads, and waiting for the last of them."""
+STRAGGLING = 0.04
+"""The share of one task's time for which the other threads wait at the end."""
 NEAR, FAR, MEMORY, COLD = 0.015, 0.11, 0.3, 0.2
 """For each byte: from L2; from L3; from memory; of weights, which no run leaves in the cache."""
 RECOMPUTED = 2

@@ -1,63 +1,92 @@
-"""Chooses where groups begin and end, and their schedules: a shortest path through the units."""
+"""Chooses where groups begin and end, and their schedules: a shortest path through the units.
+
+The path is found with estimates of memory. Its groups are then measured, and if one of them needs
+more than the limit, the search runs again with what it has learnt.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fissile.errors import BudgetError
-from fissile.plan.arena import Block, aligned, loads, pack
-from fissile.plan.groups.candidates import Candidates, Estimates, alone
+from fissile.plan.arena import Block, aligned, loads
+from fissile.plan.groups.alone import KnownCuts, alone
+from fissile.plan.groups.candidates import Candidates
 from fissile.plan.groups.cost import Resources
 from fissile.plan.groups.fusion import groups_ending_at
+from fissile.plan.groups.packing import Plan, pack_plan
 from fissile.plan.groups.stream import Measure, Schedule, measure
-from fissile.plan.timeline.flow import Buffer, Flow
-from fissile.plan.timeline.waves import allow_overlap
+from fissile.plan.timeline.flow import Flow
 from fissile.sizes import LEAST, Budget, format_size
 
 _CORRECTIONS = 60
 """How often the search runs again because an estimate proved too low."""
+_TIGHTENINGS = 8
+"""How often it runs with a lower limit because gaps pushed the arena over the budget."""
+_QUICK_PACKING, _TIGHT_PACKING = 2, 200
+"""The attempts at packing an arena: with no budget, and with one."""
 
-
-@dataclass(frozen=True)
-class Plan:
-    """Groups in order, and where their memory lies in the arena."""
-
-    schedules: Sequence[Schedule]
-    measures: Sequence[Measure]
-    offsets: dict[Buffer, int]
-    working_offsets: Sequence[int]
-    """Of each group's rings and scratch, one worker after another."""
-    live_bytes: Sequence[int]
-    arena_bytes: int
+_Endings: TypeAlias = Sequence[Sequence[Candidates]]
+"""For each unit, the groups that could end with it."""
 
 
 def find_plan(
     flow: Flow, resources: Resources, budget: Budget, longest: Mapping[str, int] | None = None
 ) -> Plan:
     """The quickest plan within the budget. `longest` limits groups, by their last result's name."""
-    if budget is None:
-        return _Search(flow, resources, False, longest).within(np.inf, attempts=2)
-    return Survey(flow, resources).plan(budget)
+    if budget is not None:
+        return Survey(flow, resources).plan(budget)
+    endings = _list_candidates(flow, resources, frugal=False, longest=longest)
+    return _Search(flow, endings).within(np.inf, attempts=_QUICK_PACKING)
 
 
 class Survey:
     """A flow's estimates, made once for any number of budgets. No plan depends on earlier ones."""
 
     def __init__(self, flow: Flow, resources: Resources) -> None:
-        self._flow, self._search = flow, _Search(flow, resources, frugal=True)
+        self._flow, self._endings = flow, _list_candidates(flow, resources, frugal=True)
 
     def plan(self, budget: int | Literal["min"]) -> Plan:
-        if budget != LEAST and (plan := self._search.fresh().fitting(budget)) is not None:
+        if budget != LEAST and (plan := self._new_search().fitting(budget)) is not None:
             return plan
-        least = self._search.fresh().least()
+        least = self._new_search().least()
         if budget != LEAST and least.arena_bytes > budget:
             raise BudgetError(_explain(self._flow, least, budget), least.arena_bytes)
         return least
+
+    def _new_search(self) -> _Search:
+        """Searching corrects the estimates, so each has its own."""
+        copies = [[candidates.copy() for candidates in ending] for ending in self._endings]
+        return _Search(self._flow, copies)
+
+
+def _list_candidates(
+    flow: Flow, resources: Resources, frugal: bool, longest: Mapping[str, int] | None = None
+) -> _Endings:
+    whole = [Block(aligned(b.arena_bytes), b.first, b.last) for b in flow.distinct_buffers]
+    known: KnownCuts = {}
+    endings = []
+    for last, live_bytes in enumerate(loads(whole)):
+        most = last + 1 if longest is None else longest.get(flow.units[last].node.output.name, 1)
+        ending = [alone(flow, last, live_bytes, resources, known)]
+        if most > 1:
+            for candidates in groups_ending_at(flow, last, live_bytes, resources, frugal):
+                ending.append(candidates)
+                if last - candidates.first + 1 >= most:
+                    break
+        endings.append(ending)
+    return endings
+
+
+class _Choice(NamedTuple):
+    candidates: Candidates
+    option: int
+
+    def fits(self, limit: float) -> bool:
+        return bool(self.candidates.live_bytes[self.option] <= limit)
 
 
 class _NothingFits(Exception):
@@ -65,49 +94,14 @@ class _NothingFits(Exception):
 
 
 class _Search:
-    def __init__(
-        self,
-        flow: Flow,
-        resources: Resources,
-        frugal: bool,
-        longest: Mapping[str, int] | None = None,
-    ) -> None:
-        def groups(last: int, live: int) -> Iterator[Candidates]:
-            most = (
-                last + 1 if longest is None else longest.get(flow.units[last].node.output.name, 1)
-            )
-            for found in groups_ending_at(flow, last, live, resources, frugal) if most > 1 else ():
-                yield found
-                if last - found.first + 1 >= most:
-                    return
-
-        self._flow = flow
-        self._buffers = list(dict.fromkeys(flow.buffers.values()))
-        alive = loads([Block(aligned(b.arena_bytes), b.first, b.last) for b in self._buffers])
-        known: Estimates = {}
-        self._ending = [
-            [
-                alone(flow, last, live, resources, known),
-                *groups(last, live),
-            ]
-            for last, live in enumerate(alive)
-        ]
+    def __init__(self, flow: Flow, endings: _Endings) -> None:
+        self._flow, self._endings = flow, endings
         self._measured: dict[tuple[int, int, int], tuple[Schedule, Measure]] = {}
-
-    def fresh(self) -> _Search:
-        """A copy to search in, since searching corrects the estimates."""
-        twin = copy(self)
-        twin._measured = {}
-        twin._ending = [
-            [replace(c, working_bytes=c.working_bytes.copy(), exact=c.exact.copy()) for c in ending]
-            for ending in self._ending
-        ]
-        return twin
 
     def fitting(self, budget: int) -> Plan | None:
         """Gaps in the arena can push a plan over the budget: then the next must leave more room."""
         limit = budget
-        for _ in range(8):
+        for _ in range(_TIGHTENINGS):
             try:
                 plan = self.within(limit)
             except _NothingFits:
@@ -124,100 +118,69 @@ class _Search:
             plans += [self.within(None, thrift=thrift) for thrift in (4, 64)]
         return min(plans, key=lambda plan: plan.arena_bytes)
 
-    def within(self, limit: float | None, attempts: int = 200, thrift: float = 0) -> Plan:
-        """The quickest plan that keeps what is alive within `limit`, or with None, the least."""
-        for attempt in range(_CORRECTIONS + 1):
-            trusting = attempt < _CORRECTIONS
+    def within(
+        self, limit: float | None, attempts: int = _TIGHT_PACKING, thrift: float = 0
+    ) -> Plan:
+        """The quickest plan that keeps what is alive within `limit`, or with None, the least.
+
+        The last round does not trust estimates, and takes only options that have been measured.
+        """
+        for corrections in range(_CORRECTIONS + 1):
+            trusting = corrections < _CORRECTIONS
             bound = self._lowest_peak(trusting) if limit is None else limit
-            chosen = self._quickest(bound, trusting, thrift)
-            found = [self._measure(candidates, option) for candidates, option in chosen]
-            if all(c.whole_bytes[i] + c.working_bytes[i] <= bound for c, i in chosen):
+            path = self._quickest(bound, trusting, thrift)
+            measured = [self._measure(choice) for choice in path]
+            if all(choice.fits(bound) for choice in path):
                 break
-        return self._lay_out(
-            [schedule for schedule, _ in found], [size for _, size in found], attempts
-        )
+        schedules = [schedule for schedule, _ in measured]
+        return pack_plan(self._flow, schedules, [found for _, found in measured], attempts)
 
     def _lowest_peak(self, trusting: bool) -> float:
-        peaks = [0.0]
-        for ending in self._ending:
-            usable = ((c, np.isfinite(c.cycles) & (c.exact | trusting)) for c in ending)
-            needs = (
-                (c, (c.whole_bytes + c.working_bytes).min(where=ok, initial=2**62))
-                for c, ok in usable
-            )
-            peaks.append(min(max(peaks[c.first], need) for c, need in needs))
+        """The least limit within which there is a path."""
+        peaks = [0.0]  # of the best path up to each unit
+        for ending in self._endings:
+            lowest = np.inf
+            for candidates in ending:
+                usable = np.isfinite(candidates.cycles) & (candidates.exact | trusting)
+                least = candidates.live_bytes.min(where=usable, initial=2**62)
+                lowest = min(lowest, max(peaks[candidates.first], least))
+            peaks.append(lowest)
         return peaks[-1]
 
-    def _quickest(
-        self, limit: float, trusting: bool, thrift: float
-    ) -> list[tuple[Candidates, int]]:
+    def _quickest(self, limit: float, trusting: bool, thrift: float) -> list[_Choice]:
         """`thrift` makes a group dearer the closer it comes to the limit."""
-        totals, choices = [0.0], []
-        for ending in self._ending:
-            best: tuple[float, Candidates, int] = (np.inf, ending[0], 0)
+        totals = [0.0]  # of the best path up to each unit
+        finals: list[_Choice] = []  # the group that ends each of those paths
+        for ending in self._endings:
+            lowest, final = np.inf, _Choice(ending[0], 0)
             for candidates in ending:
-                needs = candidates.whole_bytes + candidates.working_bytes
-                cycles = (
-                    candidates.cycles * (1 + thrift * (needs / limit) ** 4)
-                    if thrift
-                    else candidates.cycles
-                )
+                cycles, needs = candidates.cycles, candidates.live_bytes
+                if thrift:
+                    cycles = cycles * (1 + thrift * (needs / limit) ** 4)
                 cycles = np.where((needs <= limit) & (candidates.exact | trusting), cycles, np.inf)
                 option = int(cycles.argmin())
-                if totals[candidates.first] + cycles[option] < best[0]:
-                    best = (totals[candidates.first] + cycles[option], candidates, option)
-            totals.append(best[0])
-            choices.append(best[1:])
+                if (total := totals[candidates.first] + cycles[option]) < lowest:
+                    lowest, final = total, _Choice(candidates, option)
+            totals.append(lowest)
+            finals.append(final)
         if totals[-1] == np.inf:
             raise _NothingFits
-        chosen, stop = [], len(choices)
+        path, stop = [], len(finals)
         while stop:
-            chosen.append(choices[stop - 1])
-            stop = chosen[-1][0].first
-        return chosen[::-1]
+            path.append(finals[stop - 1])
+            stop = path[-1].candidates.first
+        return path[::-1]
 
-    def _measure(self, candidates: Candidates, option: int) -> tuple[Schedule, Measure]:
+    def _measure(self, choice: _Choice) -> tuple[Schedule, Measure]:
+        """Also corrects the choice's estimate."""
+        candidates, option = choice
         key = (candidates.first, candidates.last, option)
         if key not in self._measured:
             schedule = candidates.schedule(option)
-            self._measured[key] = schedule, measure(self._flow, schedule)
-            working = candidates.working_bytes
-            exact = self._measured[key][1].worker_bytes * schedule.workers
-            if exact > working[option] > 0:  # its other estimates are likely as far out
-                working[~candidates.exact] *= (exact / working[option]) ** 0.5
-            working[option], candidates.exact[option] = exact, True
+            found = measure(self._flow, schedule)
+            candidates.correct(option, found.worker_bytes * schedule.workers)
+            self._measured[key] = schedule, found
         return self._measured[key]
-
-    def _lay_out(self, schedules: list[Schedule], measures: list[Measure], attempts: int) -> Plan:
-        group_of = [i for i, schedule in enumerate(schedules) for _ in schedule.paces]
-        rolling = {buffer for found in measures for buffer in found.rings}
-        heirs: dict[Buffer, Buffer] = {}
-        for schedule in schedules:
-            offer = schedule.paces[0].offer if len(schedule.paces) == 1 else None
-            if offer is not None and (taken := self._flow.overwritten(schedule.first, offer)):
-                heirs[self._flow.units[schedule.first].buffer] = heirs.get(taken, taken)
-        spans: dict[Buffer, Block] = {}
-        for buffer in self._buffers:
-            if buffer.in_arena and buffer not in rolling:
-                owner = heirs.get(buffer, buffer)
-                spans[owner] = Block(
-                    aligned(buffer.arena_bytes), group_of[owner.first], group_of[buffer.last]
-                )
-        working = [
-            Block(m.worker_bytes * s.workers, i, i)
-            for i, (s, m) in enumerate(zip(schedules, measures, strict=True))
-        ]
-        blocks = [*working, *spans.values()]
-        if self._flow.is_shared:
-            lanes = {owner: set(owner.lanes) for owner in spans}
-            for buffer, owner in heirs.items():
-                lanes[owner] |= buffer.lanes
-            groups = [self._flow.wave_and_lanes(s.first, s.last) for s in schedules]
-            blocks = allow_overlap(blocks, [*(own for _, own in groups), *lanes.values()], groups)
-        places, size = pack(blocks, attempts)
-        offsets = dict(zip(spans, places[len(working) :], strict=True))
-        offsets |= {buffer: offsets[owner] for buffer, owner in heirs.items()}
-        return Plan(schedules, measures, offsets, places[: len(working)], loads(blocks), size)
 
 
 def _explain(flow: Flow, least: Plan, budget: int) -> str:

@@ -2,7 +2,7 @@
 
 The last unit's output is cut into tasks. Within a task, rows are pulled: before a unit computes its
 next band, each of its producers is run just far enough. `measure` acts this out to size the rings,
-and `plan/emit/driver.py` does the same with real kernels. The two must agree.
+and `emit/task.py` does the same with real kernels. The two must agree.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ from fissile.ir.limits import LONGEST_AXIS
 from fissile.ir.types import INT64, Array
 from fissile.plan.arena import aligned
 from fissile.plan.timeline.flow import STREAMED, Buffer, Edge, Flow, Unit
-from fissile.targets.offer import BATCH, COLUMNS, ROWS, Offer
+from fissile.targets.offer import ROWS, Offer
 
+MOST_UNITS = 64
+"""In one group. A task keeps a state for each on its stack."""
 _TASKS_AT_ONCE = 4096
 """A long signal in narrow strips has a million tasks, which are measured as arrays."""
 
@@ -36,6 +38,7 @@ class Pace:
     """Whether the first call may be short instead, so that later ones end just where needed."""
 
     def advance(self, done: int, wanted: int, rows: Interval) -> int:
+        """Where the next call stops, in a task that computes `rows`."""
         missing = wanted - done
         if self.in_step and done == rows.start and missing % self.granule:
             return done + missing % self.granule
@@ -83,6 +86,7 @@ def rolls(flow: Flow, buffer: Buffer, first: int, last: int) -> bool:
 
 
 def measure(flow: Flow, schedule: Schedule) -> Measure:
+    """Each role is cut independently of the others, so each is measured alone."""
     first, units = schedule.first, flow.units[schedule.first : schedule.last + 1]
     writers: dict[Buffer, list[int]] = {}
     for i, unit in enumerate(units):
@@ -99,8 +103,10 @@ def measure(flow: Flow, schedule: Schedule) -> Measure:
             for i in np.flatnonzero((stops - starts).min(axis=1) < extents).tolist():
                 partial[i].add(role)
             if role == ROWS:
-                tasks = zip(starts.T.tolist(), stops.T.tolist(), strict=True)
-                found = [_ring_rows(flow, schedule, [*map(Interval, *t)], writers) for t in tasks]
+                found = [
+                    _ring_rows(flow, schedule, list(map(Interval, *task)), writers)
+                    for task in zip(starts.T.tolist(), stops.T.tolist(), strict=True)
+                ]
             else:
                 found = [{b: _widest(starts[own], stops[own]) for b, own in writers.items()}]
             for buffer, size in sizes.items():
@@ -108,9 +114,7 @@ def measure(flow: Flow, schedule: Schedule) -> Measure:
         computed *= totals / extents
     scratch = max(pace.offer.scratch if pace.offer else 0 for pace in schedule.paces)
     macs = tuple(round(unit.node.macs * share) for unit, share in zip(units, computed, strict=True))
-    return Measure(
-        {b: (s[BATCH], s[ROWS], s[COLUMNS]) for b, s in sizes.items()}, scratch, macs, partial
-    )
+    return Measure({buffer: tuple(size) for buffer, size in sizes.items()}, scratch, macs, partial)
 
 
 def _widest(starts: Array, stops: Array) -> int:
@@ -159,10 +163,8 @@ def _ring_rows(
         while done[i] < wanted:
             stop = schedule.paces[i].advance(done[i], wanted, rows[i])
             for edge in edges[i]:
-                pull(
-                    edge.source - first,
-                    edge.bounds[ROWS].stop(stop, rows[edge.source - first].stop),
-                )
+                source = edge.source - first
+                pull(source, edge.bounds[ROWS].stop(stop, rows[source].stop))
             if buffer in reads and units[i].placement:
                 oldest = done[i]
                 for edge, shift in reads[buffer]:

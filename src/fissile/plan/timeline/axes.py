@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from fissile.ir.access import Broadcast, Follows, Reduced
 from fissile.ir.graph import Node, Value
 from fissile.ir.types import TensorType
 from fissile.targets.offer import Axes, Offer
+
+Variable: TypeAlias = Mapping[Value, frozenset[int]]
+"""For some tensors, the axes whose size the code must not depend on."""
 
 
 def _links(node: Node, position: int) -> Iterator[tuple[int, int]]:
@@ -49,6 +53,7 @@ def assign_axes(nodes: Sequence[Node], offers: Mapping[Node, Offer]) -> dict[Val
 
 
 def _by_order(type: TensorType, granule: Sequence[int] | None = None) -> Axes:
+    """For a tensor whose axes no kernel names: those that can be cut, as they lie in memory."""
     axes = [a for a in type.order if type.shape[a] > 1 and (granule is None or granule[a])]
     channels = axes.pop() if axes and axes[-1] == type.order[-1] else None
     batch = axes.pop(0) if len(axes) > 2 else None
@@ -57,13 +62,17 @@ def _by_order(type: TensorType, granule: Sequence[int] | None = None) -> Axes:
 
 
 def variable_axes(
-    nodes: Sequence[Node], inputs: Mapping[Value, frozenset[int]]
-) -> dict[Value, frozenset[int]]:
-    """The axes whose size may change with the inputs' symbolic ones.
+    inputs: Sequence[Value], nodes: Sequence[Node], symbolic: Mapping[str, frozenset[int]]
+) -> Variable:
+    """The axes whose size may change with the `symbolic` ones, which are given by tensor name.
 
     This only decides which sizes are compiled in. A miss costs a compilation, never an answer.
     """
-    found = dict(inputs)
+    found = {
+        x: frozenset(axis for axis in symbolic[x.name] if axis < x.rank)
+        for x in (*inputs, *(node.output for node in nodes))
+        if x.name in symbolic
+    }
     for node in nodes:
         changing = [(i, x) for i, x in enumerate(node.inputs) if found.get(x)]
         if not changing:

@@ -15,8 +15,10 @@ from fissile.plan.timeline.order import execution_order
 from fissile.plan.timeline.placement import Placement
 from fissile.plan.timeline.storage import Storage, is_alias
 from fissile.plan.timeline.waves import arrange
-from fissile.targets.offer import COLUMNS, ROWS, Axes, Offer
+from fissile.targets.offer import CHANNELS, COLUMNS, ROWS, Axes, Offer
 
+ROLES = range(CHANNELS + 1)
+"""Positions in `Axes`: batch, rows, columns and channels."""
 STREAMED = range(COLUMNS + 1)
 """The roles along which a group of nodes is cut: batch, rows and columns."""
 
@@ -57,18 +59,24 @@ class Edge:
 
 @dataclass(eq=False)
 class Unit:
+    """A node, with all that planning needs to know of it."""
+
     node: Node
     placement: Placement | None
     """None for an alias, which runs nothing."""
     axes: Axes
     buffer: Buffer
+    """Its output's."""
+    tensors: tuple[Value, ...]
+    """Its inputs and its output, apart from constants."""
+    wave: int
     edges: list[Edge] = field(default_factory=list)
+    """To the units that it reads, in the order in which it pulls their rows."""
     readers: list[Edge] = field(default_factory=list)
     depth: int = 0
     """The most units on a path to it."""
     escapes: bool = False
     """Whether its output must be whole however the units are grouped."""
-    wave: int = 0
 
     @property
     def offers(self) -> tuple[Offer, ...]:
@@ -88,6 +96,8 @@ class Unit:
 
 
 class Flow:
+    """The units in the order in which they run. A unit's position is its index in `units`."""
+
     def __init__(self, graph: Graph, storage: Storage, place: Callable[[Node], Placement]) -> None:
         self.graph, self.storage = graph, storage
         nodes = execution_order(storage.nodes, storage.outputs.values())
@@ -101,72 +111,42 @@ class Flow:
         self._external = {*graph.inputs, *storage.outputs.values()}
         self._positions: dict[Value, int] = {}
         for node, wave in arrange(nodes, placements).items():
-            self._add(node, placements.get(node))
-            self.units[-1].wave = wave
+            self._append(node, placements.get(node), wave)
+
+    @property
+    def distinct_buffers(self) -> list[Buffer]:
+        """In the order in which they are first touched."""
+        return list(dict.fromkeys(self.buffers.values()))
 
     @property
     def is_shared(self) -> bool:
         """Whether more than one lane has work."""
-        return len(self.wave_and_lanes(0, len(self.units))[1]) > 1 if self.units else False
+        return len({unit.placement.lane for unit in self.units if unit.placement}) > 1
 
     def wave_and_lanes(self, first: int, last: int) -> tuple[int, set[str]]:
         units = self.units[first : last + 1]
         return units[0].wave, {unit.placement.lane for unit in units if unit.placement}
 
-    def _add(self, node: Node, placement: Placement | None) -> None:
-        position = len(self.units)
-        for value in (*node.inputs, node.output):
-            if value.constant is None:
-                self._buffer(value, position).last = position
-                self.buffers[value].lanes |= {placement.lane} if placement else set()
-        unit = Unit(node, placement, self.axes[node.output], self.buffers[node.output])
-        unit.escapes = node.output in self._external or node.output.type.size == 0
-        for value, maps in zip(node.inputs, node.access, strict=True):
-            if value in self._positions:
-                source = self.units[self._positions[value]]
-                bounds = tuple(_bounds(source, unit, maps, role) for role in STREAMED)
-                unit.edges.append(Edge(self._positions[value], position, bounds))
-                source.readers.append(unit.edges[-1])
-                # A kernel takes a ring only along its own rows, and a crop would leave one.
-                if placement and not bounds[ROWS].scale:
-                    source.buffer.can_roll &= source.extent(ROWS) == source.buffer.extent(ROWS)
-                # The parts of such a concat would each have to start at their own row.
-                source.escapes |= isinstance(node.op, Concat) and node.op.axis in unit.axes[:3]
-        # Short branches are pulled first, so that they are done with the rows that long ones pass.
-        unit.edges.sort(key=lambda edge: (self.units[edge.source].depth, edge.bounds[ROWS].high))
-        unit.depth = self.units[unit.edges[-1].source].depth + 1 if unit.edges else 0
-        self._positions[node.output] = position
-        self.units.append(unit)
-
-    def _buffer(self, value: Value, position: int) -> Buffer:
-        if value not in self.buffers:
-            root, views = self.storage.path(value)
-            if root not in self.buffers:
-                type, axes = self.storage.root_type(root), self.axes.get(root, Axes())
-                self.buffers[root] = Buffer(
-                    root, type, root not in self._external, position, 0, axes
-                )
-                self.shifts[root] = 0
-            buffer = self.buffers[value] = self.buffers[root]
-            followed = _follow(buffer, [view.access(source)[0] for source, view in views])
-            own = _wide(self.axes.get(value, Axes()), value.shape)
-            buffer.can_roll &= buffer.in_arena and followed is not None and followed[0] == own
-            self.shifts[value] = followed[1] if followed else 0
-        return self.buffers[value]
+    def is_shortcut(self, unit: Unit) -> bool:
+        """Whether a unit has finished its band by the time that a longer branch begins its own."""
+        if unit.placement is None or not len(unit.edges) == len(unit.readers) == 1:
+            return False
+        (onward,) = unit.readers
+        return self.units[onward.reader].edges[-1] is not onward
 
     def overwritten(self, position: int, offer: Offer) -> Buffer | None:
         """A buffer that dies in this unit, and that its output can take over."""
         node, mine = self.units[position].node, self.units[position].buffer
+        if mine.root is not node.output or not mine.in_arena:
+            return None
         for operand in sorted(offer.in_place):
             value = node.inputs[operand]
             buffer = self.buffers.get(value)
-            if buffer is None or buffer.root is not value or mine.root is not node.output:
+            if buffer is None or buffer.root is not value or not buffer.in_arena:
                 continue
             sharing = [i for i, x in enumerate(node.inputs) if self.buffers.get(x) is buffer]
             if (
-                buffer.in_arena
-                and mine.in_arena
-                and buffer.last == position
+                buffer.last == position
                 and len(buffer.lanes) == 1  # another device may still be reading it
                 and all(i in offer.in_place and node.inputs[i] is value for i in sharing)
                 and _footprint(buffer.type) == _footprint(mine.type)
@@ -174,35 +154,89 @@ class Flow:
                 return buffer
         return None
 
+    def _append(self, node: Node, placement: Placement | None, wave: int) -> None:
+        position, output = len(self.units), node.output
+        tensors = tuple(x for x in (*node.inputs, output) if x.constant is None)
+        for value in tensors:
+            if value not in self.buffers:
+                self._assign_buffer(value, position)
+            self.buffers[value].last = position
+            if placement:
+                self.buffers[value].lanes.add(placement.lane)
+        unit = Unit(node, placement, self.axes[output], self.buffers[output], tensors, wave)
+        unit.escapes = output in self._external or output.type.size == 0
+        for value, maps in zip(node.inputs, node.access, strict=True):
+            if value in self._positions:
+                self._connect(self._positions[value], unit, position, maps)
+        # Short branches are pulled first, so that they are done with the rows that long ones pass.
+        unit.edges.sort(key=lambda edge: (self.units[edge.source].depth, edge.bounds[ROWS].high))
+        unit.depth = self.units[unit.edges[-1].source].depth + 1 if unit.edges else 0
+        self._positions[output] = position
+        self.units.append(unit)
+
+    def _connect(self, earlier: int, reader: Unit, position: int, maps: Sequence[AxisMap]) -> None:
+        """Adds the edge by which `reader`, at `position`, reads the unit at `earlier`."""
+        source, op = self.units[earlier], reader.node.op
+        bounds = tuple(_bounds(source, reader, maps, role) for role in STREAMED)
+        edge = Edge(earlier, position, bounds)
+        reader.edges.append(edge)
+        source.readers.append(edge)
+        # A kernel takes a ring only along its own rows, and a crop would leave one.
+        is_crop = source.extent(ROWS) != source.buffer.extent(ROWS)
+        if reader.placement and not bounds[ROWS].scale and is_crop:
+            source.buffer.can_roll = False
+        # The parts of such a concat would each have to start at their own row.
+        if isinstance(op, Concat) and op.axis in reader.axes[: len(STREAMED)]:
+            source.escapes = True
+
+    def _assign_buffer(self, value: Value, position: int) -> None:
+        root, views = self.storage.path(value)
+        if root not in self.buffers:
+            type, axes = self.storage.root_type(root), self.axes.get(root, Axes())
+            in_arena = root not in self._external
+            self.buffers[root] = Buffer(root, type, in_arena, position, position, axes)
+            self.shifts[root] = 0
+        buffer = self.buffers[value] = self.buffers[root]
+        view_maps = [view.access(source)[0] for source, view in views]
+        followed, self.shifts[value] = _follow(buffer, view_maps)
+        own = _long_axes(self.axes.get(value, Axes()), value.shape)
+        buffer.can_roll &= buffer.in_arena and followed == own
+
 
 def _footprint(type: TensorType) -> object:
     return type.shape, type.strides, type.dtype.itemsize
 
 
-def _wide(axes: Axes, shape: Sequence[int]) -> list[int | None]:
-    return [axis if axis is not None and shape[axis] > 1 else None for axis in axes[:3]]
+def _long_axes(axes: Axes, shape: Sequence[int]) -> list[int | None]:
+    """The streamed axes, with None for those of size 1."""
+    streamed = axes[: len(STREAMED)]
+    return [axis if axis is not None and shape[axis] > 1 else None for axis in streamed]
 
 
 def _follow(
     buffer: Buffer, views: Sequence[Sequence[AxisMap]]
-) -> tuple[list[int | None], int] | None:
-    """Where the buffer's streamed axes end up after some views, and the shift along its rows."""
-    axes, shift = _wide(buffer.axes, buffer.type.shape), 0
+) -> tuple[list[int | None] | None, int]:
+    """Where the buffer's streamed axes end up after some views, and the shift along its rows.
+
+    The axes are None if a view does more to one of them than move or crop it.
+    """
+    axes, shift = _long_axes(buffer.axes, buffer.type.shape), 0
     for maps in views:
         for role, axis in enumerate(axes):
             if axis is not None:
                 rule = maps[axis]
                 if not isinstance(rule, Window) or rule.stride != 1:
-                    return None
+                    return None, 0
                 axes[role] = rule.axis
                 shift -= rule.before if role == ROWS else 0
     return axes, shift
 
 
 def _bounds(source: Unit, reader: Unit, maps: Sequence[AxisMap], role: int) -> Bounds:
+    """With a scale of 0 if any part of the reader needs all of the source along this role."""
     axis, extent = source.axes[role], source.extent(role)
-    in_rows = role != ROWS and any(offer.sequential for offer in source.offers)
-    rule = None if axis is None or in_rows else maps[axis]
+    needs_whole_rows = role != ROWS and any(offer.sequential for offer in source.offers)
+    rule = None if axis is None or needs_whole_rows else maps[axis]
     if (
         isinstance(rule, Follows)
         and rule.axis == reader.axes[role]

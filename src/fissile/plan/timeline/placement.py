@@ -27,6 +27,14 @@ class Placement:
     """Work in different lanes can run at the same time."""
 
 
+@dataclass(frozen=True)
+class Choice:
+    """The target that a node is offered to first."""
+
+    target: str
+    reason: str
+
+
 class Placer:
     def __init__(self, targets: Mapping[str, Target], devices: Sequence[str]) -> None:
         """`devices` may take any node. Where none can, the host's `targets` are asked in order."""
@@ -133,12 +141,6 @@ class Placer:
         if source == reader:
             return 0
         return sum(self._targets[name].transfer_cycles(nbytes) for name in (source, reader))
-
-
-@dataclass(frozen=True)
-class Choice:
-    target: str
-    reason: str
 
 
 def feeders(nodes: Sequence[Node]) -> dict[Value, list[Node]]:

@@ -1,0 +1,299 @@
+"""The native function that runs one task of a group: `task(call, number, worker)`.
+
+It is the same for every model and size, and reads what to do from the table. It finds the part of
+each stage that the task needs, and then pulls rows through the stages as `groups/stream.py`
+describes. The methods here run once, to write that code: each `Val` is known only at run time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from fissile.ir.access import Bounds
+from fissile.ir.limits import LONGEST_AXIS
+from fissile.ir.types import INT32, INT64, UINT8
+from fissile.plan.emit.driver import CallField
+from fissile.plan.emit.table import EdgeField, GroupField, OperandField, RollingField, StageField
+from fissile.plan.groups.stream import MOST_UNITS
+from fissile.plan.program import Space
+from fissile.plan.timeline.flow import ROLES, STREAMED
+from fissile.targets.cpu.dsl import (
+    Code,
+    Int,
+    Pointer,
+    Val,
+    Variable,
+    ceil_div,
+    maximum,
+    minimum,
+    select,
+)
+from fissile.targets.cpu.dsl.control import atomic, shared_load, shared_store
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.signature import MOST_OPERANDS
+from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS
+
+
+def task_function(
+    machine: Machine, watched: bool = False, stages: int = MOST_UNITS, operands: int = MOST_OPERANDS
+) -> Code:
+    """A watched task adds up each stage's clock ticks, and in the next word its elements done.
+
+    Its stack has room for this many `stages` in a group, and `operands` of a kernel.
+    """
+    code = Code(machine)
+    task = _Task(code, watched, stages, operands)
+    channels = task.find_own_part()
+    task.spread_parts()
+    task.pull_rows(channels)
+    return code
+
+
+class _State(IntEnum):
+    """What a task keeps for each stage."""
+
+    STARTS = 0
+    STOPS = 3
+    """Of the part that the task computes, for each streamed role."""
+    DONE = 6
+    """The end of the rows computed so far."""
+    WANTED = 7
+    PULLER = 8
+    """The row up to which it is to run, and the stage that waits for that, or -1."""
+    FIRST_BATCH = 9
+    NEWEST = 10
+    FIRST_COLUMN = 11
+    """For a ring's owner: the batch item and column where the ring starts, and its rows' end."""
+    SIZE = 12
+
+
+class _States:
+    """`states[stage, field]`, kept on the stack in 32 bits."""
+
+    def __init__(self, code: Code, stages: int) -> None:
+        self._code, self._slots = code, code.stack(INT32, stages * _State.SIZE)
+
+    def __getitem__(self, key: tuple[Int, int]) -> Val:
+        stage, field = key
+        return self._code.index(self._slots[stage * int(_State.SIZE) + int(field)])
+
+    def __setitem__(self, key: tuple[Int, int], value: Int) -> None:
+        stage, field = key
+        self._slots[stage * int(_State.SIZE) + int(field)] = self._code.index(value).to(INT32)
+
+
+class _Part(NamedTuple):
+    start: Val
+    stop: Val
+
+
+_RING_FIELDS = {BATCH: _State.FIRST_BATCH, ROWS: _State.NEWEST, COLUMNS: _State.FIRST_COLUMN}
+
+
+class _Task:
+    """Stages are known by their index `i` in the group. The last is the sink."""
+
+    def __init__(self, code: Code, watched: bool, stages: int, operands: int) -> None:
+        self._code, self._watched = code, watched
+        self._call = call = code.pointer_parameter(code.word)
+        self._number, worker = code.word_parameter(), code.word_parameter()
+        self._table = code.pointer(call[CallField.TABLE], code.word)
+        self._group = group = self._table + call[CallField.GROUP]
+        self._sink = group[GroupField.STAGE_COUNT] - 1
+        own = group[GroupField.WORKER_OFFSET] + worker * group[GroupField.WORKER_BYTES]
+        self._worker_area = call[CallField.ARENA] + own
+        self._states = _States(code, stages)
+        # A kernel's arguments, as `cpu/signature.py` describes them.
+        self._region = code.stack(code.word, 2 * len(ROLES))
+        self._operands = code.stack(code.word, 2 * operands)
+
+    def _reset_states(self) -> None:
+        """Every part starts empty, so that any hull with it is the other interval."""
+        states = self._states
+        for i in self._code.loop(self._sink + 1):
+            for role in STREAMED:
+                states[i, _State.STARTS + role] = LONGEST_AXIS
+                states[i, _State.STOPS + role] = 0
+                states[i, _RING_FIELDS[role]] = 0 if role == ROWS else LONGEST_AXIS
+
+    def find_own_part(self) -> _Part:
+        """Sets the sink's part from the digits of the task's number, and returns its channels."""
+        sink, rest, parts = self._stage(self._sink), self._number, {}
+        self._reset_states()
+        for role in reversed(ROLES):
+            count = self._group[GroupField.COUNTS + role]
+            step = self._group[GroupField.STEPS + role]
+            start, rest = rest % count * step, rest // count
+            parts[role] = _Part(start, minimum(start + step, sink[StageField.EXTENTS + role]))
+        for role in STREAMED:
+            self._states[self._sink, _State.STARTS + role] = parts[role].start
+            self._states[self._sink, _State.STOPS + role] = parts[role].stop
+        return parts[CHANNELS]
+
+    def spread_parts(self) -> None:
+        """From the sink backward: each stage computes the hull of what its readers need."""
+        code, states = self._code, self._states
+        for back in code.loop(self._sink + 1):
+            i = self._sink - back
+            stage = self._stage(i)
+            states[i, _State.DONE] = states[i, _State.STARTS + ROWS]
+            owner = stage[StageField.OWNER]
+            with code.when(owner >= 0):
+                for role in (BATCH, COLUMNS):
+                    first = (owner, _RING_FIELDS[role])
+                    states[first] = minimum(states[first], states[i, _State.STARTS + role])
+            for number in code.loop(stage[StageField.EDGE_COUNT]):
+                self._widen_source(i, self._edge(stage, number))
+
+    def _widen_source(self, reader: Val, edge: Pointer) -> None:
+        states, source = self._states, edge[EdgeField.SOURCE]
+        for role in STREAMED:
+            start, stop = _State.STARTS + role, _State.STOPS + role
+            extent = self._stage(source)[StageField.EXTENTS + role]
+            low = _start(edge, role, states[reader, start])
+            high = maximum(_stop(edge, role, states[reader, stop], extent), low + 1)
+            states[source, start] = minimum(states[source, start], low)
+            states[source, stop] = maximum(states[source, stop], high)
+
+    def pull_rows(self, channels: _Part) -> None:
+        """The `pull` of `stream._ring_rows`, as a loop: each stage remembers whom to return to."""
+        code, states, status = self._code, self._states, self._call + CallField.STATUS
+        current = code.counter(self._sink)
+        states[self._sink, _State.WANTED] = states[self._sink, _State.STOPS + ROWS]
+        states[self._sink, _State.PULLER] = -1
+        with code.repeat_while(lambda: (current.value >= 0) & shared_load(status).equals(0)):
+            i = current.value
+            stage, done = self._stage(i), states[i, _State.DONE]
+            for satisfied in code.either(done >= states[i, _State.WANTED]):
+                if satisfied:
+                    current.value = states[i, _State.PULLER]
+                else:
+                    band = _Part(done, self._advance(i, stage, done))
+                    self._turn_to_late_source(i, stage, band, current)
+                    with code.when(current.value.equals(i)):
+                        self._compute(i, stage, band, channels)
+
+    def _advance(self, i: Val, stage: Pointer, done: Val) -> Val:
+        """`Pace.advance`."""
+        states = self._states
+        missing, granule = states[i, _State.WANTED] - done, stage[StageField.GRANULE]
+        rows = minimum(ceil_div(missing, granule) * granule, stage[StageField.BAND])
+        in_step = stage[StageField.IN_STEP].differs(0)
+        may_be_short = in_step & done.equals(states[i, _State.STARTS + ROWS])
+        odd = missing % granule
+        stop = done + select(may_be_short & odd.differs(0), odd, rows)
+        return minimum(stop, states[i, _State.STOPS + ROWS])
+
+    def _turn_to_late_source(
+        self, i: Val, stage: Pointer, band: _Part, current: Variable[Val]
+    ) -> None:
+        """Makes `current` the first source that lacks rows for this band, if there is one."""
+        code, states = self._code, self._states
+        for number in code.loop(stage[StageField.EDGE_COUNT]):
+            edge = self._edge(stage, number)
+            source = edge[EdgeField.SOURCE]
+            needed = _stop(edge, ROWS, band.stop, states[source, _State.STOPS + ROWS])
+            with code.when(current.value.equals(i) & (states[source, _State.DONE] < needed)):
+                states[source, _State.WANTED] = needed
+                states[source, _State.PULLER] = i
+                current.value = source
+
+    def _compute(self, i: Val, stage: Pointer, band: _Part, channels: _Part) -> None:
+        code, states = self._code, self._states
+        with code.when(stage[StageField.KERNEL] >= 0):
+            region = self._write_region(i, stage, band, channels)
+            owner = stage[StageField.OWNER]
+            with code.when(owner >= 0):
+                states[owner, _State.NEWEST] = maximum(states[owner, _State.NEWEST], band.stop)
+            for number in code.loop(stage[StageField.OPERAND_COUNT]):
+                record = self._table + stage[StageField.OPERANDS] + number * int(OperandField.SIZE)
+                self._write_operand(record, self._operands + 2 * number)
+            self._call_kernel(i, stage, region)
+        states[i, _State.DONE] = band.stop
+
+    def _write_region(self, i: Val, stage: Pointer, band: _Part, channels: _Part) -> list[_Part]:
+        """Only the sink can be cut along its channels."""
+        states, is_sink = self._states, i.equals(self._sink)
+        region = [
+            _Part(states[i, _State.STARTS + role], states[i, _State.STOPS + role])
+            for role in STREAMED
+        ]
+        region[ROWS] = band
+        extent = stage[StageField.EXTENTS + CHANNELS]
+        region.append(
+            _Part(select(is_sink, channels.start, 0), select(is_sink, channels.stop, extent))
+        )
+        for role, part in enumerate(region):
+            self._region[2 * role], self._region[2 * role + 1] = part
+        return region
+
+    def _write_operand(self, record: Pointer, to: Pointer) -> None:
+        """Its address, and the first row that has wrapped."""
+        code, space = self._code, record[OperandField.SPACE]
+        in_arena = space.equals(Space.ARENA.value)
+        to[0] = select(in_arena, self._call[CallField.ARENA], self._worker_area)
+        to[1] = LONGEST_AXIS
+        for listed, field in ((Space.CALLER, CallField.CALLER), (Space.WEIGHTS, CallField.WEIGHTS)):
+            with code.when(space.equals(listed.value)):
+                to[0] = self._list(field)[record[OperandField.INDEX]]
+        to[0] += record[OperandField.OFFSET]
+        with code.when(record[OperandField.ROLLING].differs(0)):
+            ring = self._table + record[OperandField.ROLLING]
+            origins = [self._states[ring[RollingField.OWNER], f] for f in _RING_FIELDS.values()]
+            # Every row in use is among the newest, so it lies in this turn of the ring or the next.
+            rows = ring[RollingField.ROWS]
+            origins[ROWS] = maximum(origins[ROWS] - rows, 0) // rows * rows
+            for role, origin in enumerate(origins):
+                to[0] -= origin * ring[RollingField.STRIDES + role]
+            to[1] = origins[ROWS] + rows - ring[RollingField.SHIFT]
+
+    def _call_kernel(self, i: Val, stage: Pointer, region: Sequence[_Part]) -> None:
+        code = self._code
+        kernel = code.pointer(self._list(CallField.KERNELS)[stage[StageField.KERNEL]], UINT8)
+        position = self._group[GroupField.STAGES] + i * int(StageField.SIZE)
+        began = self._clock()
+        sizes = self._table + stage[StageField.SIZES]
+        fault = code.call(kernel, INT32, 1, self._region, self._operands, sizes)
+        with code.when(fault.differs(0)):
+            shared_store(self._call + CallField.STATUS, position)
+        if self._watched:
+            watch = self._list(CallField.WATCH)
+            atomic("add", watch + position, self._clock() - began)
+            elements = code.index(1)
+            for part in region:
+                elements *= part.stop - part.start
+            atomic("add", watch + position + 1, elements)
+
+    def _clock(self) -> Val:
+        code = self._code
+        return code.index(code.call("llvm.readcyclecounter", INT64, 1) if self._watched else 0)
+
+    def _stage(self, i: Int) -> Pointer:
+        return self._table + self._group[GroupField.STAGES] + i * int(StageField.SIZE)
+
+    def _edge(self, stage: Pointer, number: Int) -> Pointer:
+        return self._table + stage[StageField.EDGES] + number * int(EdgeField.SIZE)
+
+    def _list(self, field: CallField) -> Pointer:
+        return self._code.pointer(self._call[field], self._code.word)
+
+
+def _bounds(edge: Pointer, role: int) -> dict[str, Val]:
+    first = EdgeField.BOUNDS + role * len(Bounds._fields)
+    return {name: edge[first + i] for i, name in enumerate(Bounds._fields)}
+
+
+def _start(edge: Pointer, role: int, first: Val) -> Val:
+    """`Bounds.start`."""
+    bounds = _bounds(edge, role)
+    start = maximum(bounds["scale"] * first + bounds["low"], 0) // bounds["divisor"]
+    return minimum(start, bounds["cap"])
+
+
+def _stop(edge: Pointer, role: int, stop: Val, extent: Val) -> Val:
+    """`Bounds.stop`."""
+    bounds = _bounds(edge, role)
+    last = maximum(bounds["scale"] * (stop - 1) + bounds["high"], 0) // bounds["divisor"]
+    return minimum(maximum(last + 1, bounds["floor"]), extent)

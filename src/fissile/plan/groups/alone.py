@@ -1,0 +1,130 @@
+"""The candidates for a group of one unit: any of its kernels, cut for threads along any axis."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import gcd, prod
+from typing import TypeAlias
+
+import numpy as np
+
+from fissile.plan.arena import aligned
+from fissile.plan.groups import cost
+from fissile.plan.groups.candidates import Candidates, steps_for
+from fissile.plan.groups.cost import Resources
+from fissile.plan.groups.stream import Pace, Schedule
+from fissile.plan.timeline.flow import ROLES, Flow, Unit
+from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, Offer
+
+LONGEST_CALL = 3e7
+"""Cycles. A run can be stopped only between calls."""
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """One way to divide a kernel's work into tasks."""
+
+    steps: tuple[int, ...]
+    workers: int
+    band: int
+    cycles: float
+    """For the busiest worker."""
+
+
+KnownCuts: TypeAlias = dict[Hashable, list[_Cut]]
+"""For each kind of unit and kernel. Layers repeat."""
+
+
+def alone(
+    flow: Flow, position: int, live_bytes: int, resources: Resources, known: KnownCuts
+) -> Candidates:
+    unit = flow.units[position]
+    extents = tuple(max(unit.extent(role), 1) for role in ROLES)
+    traffic = sum(x.type.nbytes for x in unit.tensors)
+    options: list[tuple[Offer | None, _Cut]] = []
+    whole_bytes: list[int] = []
+    for offer in unit.offers:
+        sizes = (unit.axes, extents, traffic, offer.granule, offer.weight_bytes, offer.scratch)
+        kind = (*sizes, offer.cycles, offer.repeated, offer.pixels_per_pass, offer.sequential)
+        if kind not in known:
+            known[kind] = [
+                _cut(unit, offer, extents, steps, traffic, resources)
+                for steps in _task_sizes(unit, offer, extents, resources.threads)
+            ]
+        saved = aligned(unit.buffer.arena_bytes) if flow.overwritten(position, offer) else 0
+        options += [(offer, cut) for cut in known[kind]]
+        whole_bytes += [live_bytes - saved] * len(known[kind])
+    if not unit.offers:  # an alias
+        options, whole_bytes = [(None, _Cut(extents, workers=1, band=1, cycles=0))], [live_bytes]
+
+    def schedule(option: int) -> Schedule:
+        offer, cut = options[option]
+        pace = Pace(offer, cut.band, unit.granule(offer, ROWS), in_step=False)
+        return Schedule(position, (pace,), cut.steps, cut.workers)
+
+    scratch = [cut.workers * aligned(offer.scratch) if offer else 0 for offer, cut in options]
+    return Candidates(
+        position,
+        position,
+        cycles=np.array([cut.cycles for _, cut in options]),
+        whole_bytes=np.array(whole_bytes),
+        working_bytes=np.array(scratch),
+        exact=np.ones(len(options), bool),
+        schedule=schedule,
+    )
+
+
+def _task_sizes(
+    unit: Unit, offer: Offer, extents: Sequence[int], threads: int
+) -> list[tuple[int, ...]]:
+    """Whole, then with the batch and one other axis shared among the threads."""
+    found = [tuple(extents)]
+    if threads == 1 or offer.sequential:
+        return found
+    # More tasks than threads let those that are quick take over from those that are not.
+    for parts, role in product((threads, 4 * threads), (ROWS, COLUMNS, CHANNELS)):
+        batches = gcd(parts, extents[BATCH]) if extents[BATCH] < 4 * parts else parts
+        steps = [steps_for(extents[BATCH], batches, unit.granule(offer, BATCH)), *extents[1:]]
+        step = steps_for(extents[role], parts // batches, unit.granule(offer, role))
+        steps[role] = min(step, extents[role])
+        found.append(tuple(steps))
+    return list(dict.fromkeys(found))
+
+
+def _cut(
+    unit: Unit,
+    offer: Offer,
+    extents: Sequence[int],
+    steps: tuple[int, ...],
+    traffic: int,
+    resources: Resources,
+) -> _Cut:
+    """`traffic` is the bytes of the unit's inputs and output."""
+    tasks = prod(-(-n // step) for n, step in zip(extents, steps, strict=True))
+    workers = min(tasks, resources.threads)
+    rounds = -(-tasks // workers)
+    # One task's part of the output, and of its channels.
+    share = prod(step / n for n, step in zip(extents, steps, strict=True))
+    across = steps[CHANNELS] / unit.extent(CHANNELS)
+
+    narrowing = (1 + cost.ROW / steps[COLUMNS]) / (1 + cost.ROW / unit.extent(COLUMNS))
+    compute = rounds * share * (offer.cycles * narrowing + offer.repeated * (1 / across - 1))
+
+    weights, pixels = offer.weight_bytes * across, unit.pixels * share / across
+    passes = max(-(-pixels // offer.pixels_per_pass), 1) if offer.pixels_per_pass else 1
+    cold_passes = rounds if across < 1 else 1
+    warm_passes = rounds * passes - cold_passes
+    rereading = weights * warm_passes * resources.byte_cost(weights + offer.scratch)
+
+    # A cut across channels reads all the input in each thread, and leaves its output in two caches.
+    moved = traffic * (rounds * share if across == 1 else (1 + rounds * share) / 2)
+    moving = moved * resources.byte_cost(moved + min(weights, resources.cache / 4))
+    waiting = 0 if workers == 1 else cost.FORK + cost.STRAGGLING * compute / rounds
+    waiting += 0 if across == 1 else moved * cost.FAR / 2
+
+    running = resources.with_weights(compute, weights * cold_passes)
+    cycles = float(running + rereading + moving + waiting + rounds * cost.CALL)
+    calls = 1 + int(offer.cycles * share / LONGEST_CALL)
+    return _Cut(steps, workers, steps_for(steps[ROWS], calls, unit.granule(offer, ROWS)), cycles)

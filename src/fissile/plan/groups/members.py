@@ -1,0 +1,170 @@
+"""How much of each unit in a group a task computes, and how many of its rows at a time.
+
+All of it follows from the unit's readers, so members are made from the group's last unit, its
+sink, backward. These are estimates for a task in the middle of the image.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fissile.ir.access import Bounds
+from fissile.ir.types import Array
+from fissile.plan.groups.cost import Resources, leanest
+from fissile.plan.groups.knobs import Kernels, Knobs, PerOption
+from fissile.plan.groups.stream import Pace
+from fissile.plan.timeline.flow import STREAMED, Flow, Unit
+from fissile.targets.offer import BATCH, COLUMNS, ROWS
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a task computes of a unit, for each streamed role."""
+
+    ratios: list[float]
+    """Its elements for each one of the sink's."""
+    before: list[float]
+    after: list[float]
+    """Its halo on each side."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two tasks may compute the same element."""
+        return any(self.before) or any(self.after) or any(ratio != 1 for ratio in self.ratios)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where a unit stands while the sink computes a band. Rows count from the start of that."""
+
+    band: Array
+    newest: Array
+    """The end of the rows that it has computed."""
+    oldest: Array
+    """The start of those that its readers still need."""
+    reading: Array
+    """The start of those for which it still needs its own inputs."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """One unit of a group, under every option."""
+
+    unit: Unit
+    is_sink: bool
+    kernels: Kernels | None
+    """None for an alias."""
+    granules: tuple[PerOption, ...]
+    """For each streamed role."""
+    reach: Reach
+    rows: Rows
+    mean: Array
+    """Its mean size in a task, by streamed role and then by option."""
+    held: Array
+    """The share of its output that must be in memory at once."""
+
+    def pace(self, option: int) -> Pace:
+        unit, offer = self.unit, self.kernels.chosen(option) if self.kernels else None
+        band = int(self.rows.band[option]) if offer or self.is_sink else unit.extent(ROWS)
+        granule = unit.granule(offer, ROWS)
+        return Pace(offer, band, granule, not self.is_sink and bool(_in_step(unit, granule)))
+
+
+def make_member(
+    flow: Flow, unit: Unit, later: Mapping[int, Member], knobs: Knobs, resources: Resources
+) -> Member:
+    """`later` has the members that follow it, by position. The sink has none."""
+    kernels = None
+    granules: tuple[PerOption, ...] = (1, 1, 1)
+    if unit.offers:
+        quick, lean = resources.quickest(unit.offers), leanest(unit.offers, unit.axes.rows)
+        kernels = Kernels(quick, lean, knobs)
+        granules = (
+            1,
+            kernels.each(lambda offer: unit.granule(offer, ROWS)),
+            kernels.each(lambda offer: unit.granule(offer, COLUMNS)),
+        )
+    extents = np.array([[unit.extent(role)] for role in STREAMED])
+    reach = _reach(unit, later, knobs) if later else Reach([1.0] * 3, [0.0] * 3, [0.0] * 3)
+    mean, most = _task_sizes(extents, reach, knobs)
+    wanted = np.minimum(np.ceil(knobs.pixels / mean[COLUMNS]), unit.extent(ROWS))
+    if later:
+        rows = _rows(flow, unit, later, wanted, granules[ROWS])
+    else:
+        band = round_up(wanted, granules[ROWS])
+        rows = Rows(band, newest=band, oldest=0 * band, reading=0 * band)
+    ring_rows = np.minimum(np.ceil(rows.newest - rows.oldest), most[ROWS])
+    held = most[BATCH] * ring_rows * most[COLUMNS] / extents.prod()
+    return Member(unit, not later, kernels, granules, reach, rows, mean, held)
+
+
+def round_up(size: PerOption, multiple: PerOption) -> PerOption:
+    return np.ceil(size / multiple) * multiple
+
+
+def _reach(unit: Unit, later: Mapping[int, Member], knobs: Knobs) -> Reach:
+    """The hull of what its readers need."""
+    ratios, before, after = [0.0] * 3, [-np.inf] * 3, [-np.inf] * 3
+    for edge in unit.readers:
+        reader = later[edge.reader].reach
+        for role, bounds in enumerate(edge.bounds):
+            if bounds.scale:
+                slope = bounds.scale / bounds.divisor
+                low, high = -_start(bounds, -reader.before[role]), _stop(bounds, reader.after[role])
+            else:  # all of it, whatever part the reader computes
+                slope = 1.0
+                low = high = unit.extent(role) if knobs.counts[role].max() > 1 else 0
+            ratios[role] = max(ratios[role], reader.ratios[role] * slope)
+            before[role], after[role] = max(before[role], low), max(after[role], high)
+    return Reach(ratios, before, after)
+
+
+def _task_sizes(extents: Array, reach: Reach, knobs: Knobs) -> tuple[Array, Array]:
+    """A unit's mean and largest size in a task. Each cut adds the halos on its two sides."""
+    halos = np.maximum(np.add(reach.before, reach.after), 0)[:, None]
+    mean = (extents + (knobs.counts - 1) * halos) / knobs.counts
+    cut_sides = np.minimum(knobs.counts - 1, 2)
+    most = np.ceil(knobs.steps * np.array(reach.ratios)[:, None] + halos * cut_sides / 2)
+    return np.minimum(mean, extents), np.where(cut_sides, np.minimum(most, extents), extents)
+
+
+def _rows(
+    flow: Flow, unit: Unit, later: Mapping[int, Member], wanted: Array, granule: PerOption
+) -> Rows:
+    """Its band is the `wanted` one, but no more than a reader asks for at a time."""
+    demand, newest, oldest = (np.full(len(wanted), start) for start in (0, -np.inf, np.inf))
+    for edge in unit.readers:
+        reader, bounds = later[edge.reader], edge.bounds[ROWS]
+        is_ahead = len(unit.readers) > 1 and flow.is_shortcut(reader.unit)
+        low = _start(bounds, reader.rows.newest if is_ahead else reader.rows.reading)
+        if bounds.scale:
+            high = _stop(bounds, reader.rows.newest)
+            asked = reader.rows.band * bounds.scale / bounds.divisor
+        else:
+            high = asked = low + unit.extent(ROWS)
+        demand = np.maximum(demand, asked)
+        newest, oldest = np.maximum(newest, high), np.minimum(oldest, low)
+    if unit.placement is None:  # an alias only passes the demand on
+        return Rows(np.ceil(demand), newest, oldest, reading=oldest)
+    band = round_up(np.minimum(wanted, demand), granule)
+    # Whole granules run ahead of the demand, unless they can keep in step with it.
+    newest = newest + np.where((demand % granule == 0) & _in_step(unit, granule), 0, granule - 1)
+    return Rows(band, newest, oldest, reading=newest - band)
+
+
+def _in_step(unit: Unit, granule: PerOption) -> PerOption:
+    """A short first call wastes part of a granule, which is worth it on a tall tensor."""
+    return unit.extent(ROWS) >= 24 * granule
+
+
+def _start(bounds: Bounds, start: PerOption) -> PerOption:
+    """`Bounds.start`, far from the tensor's edges."""
+    return (bounds.scale * start + bounds.low) // bounds.divisor
+
+
+def _stop(bounds: Bounds, stop: PerOption) -> PerOption:
+    """`Bounds.stop`, far from the tensor's edges."""
+    return (bounds.scale * (stop - 1) + bounds.high) // bounds.divisor + 1
