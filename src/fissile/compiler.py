@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from fissile.errors import UnsupportedError
+from fissile.errors import BudgetError, UnsupportedError
 from fissile.ir.graph import Graph, Node
 from fissile.ops.elementwise import Fused, Map
 from fissile.options import Options
@@ -105,7 +106,12 @@ def plan(
 ) -> Program:
     """`graph` is optimised. The code will not depend on the sizes of the `symbolic` input axes."""
     place, resources = _placing(graph, options, machine), _resources(options, machine)
-    return make_program(graph, place, resources, options.memory, symbolic, precedents)
+    if symbolic:
+        # Code for any size has other tiles, and so another least arena. If it does not fit, this
+        # size is compiled in. A refusal's minimum then holds whichever size a model meets first.
+        with suppress(BudgetError):
+            return make_program(graph, place, resources, options.memory, symbolic, precedents)
+    return make_program(graph, place, resources, options.memory)
 
 
 def survey(graph: Graph, options: Options, machine: Machine) -> Survey:

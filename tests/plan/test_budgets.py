@@ -1,4 +1,4 @@
-"""The arenas that the docs promise for real models. Planning alone shows them."""
+"""The arenas that the docs promise. Planning alone shows them."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from fissile.options import Options
 from fissile.sizes import parse_budget
 from fissile.targets.cpu.machine import host
 from tests.support.files import model_path
+from tests.support.graphs import random_graph
 
 FULL_HD = {"input": (1, 3, 1080, 1920)}
 
@@ -48,3 +49,17 @@ def test_integer_models(name, kib, most_work):
     arena, work = planned(f"{name}.tflite", kib * 1024)
     assert arena <= kib * 1024
     assert work <= most_work
+
+
+@pytest.mark.parametrize("seed", [17, 111])
+def test_a_minimum_holds_whether_or_not_the_size_is_compiled_in(seed):
+    """Code for any size has other tiles, with which the search may find more, or less."""
+    options = Options.checked(2, 64)
+    graph = compiler.optimise(random_graph(seed)[0], options, host())
+    first_and_later = ({}, {"image": frozenset({2, 3})})
+    for refused in first_and_later:
+        with pytest.raises(fissile.BudgetError) as refusal:
+            compiler.plan(graph, options, host(), refused)
+        enough = Options.checked(2, refusal.value.minimum)
+        for symbolic in first_and_later:
+            assert compiler.plan(graph, enough, host(), symbolic).arena_bytes <= enough.memory
