@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from fissile.ir.graph import Node, Value
 from fissile.plan.program import Group, Handoff, Operand, Space, Stage
@@ -12,41 +13,57 @@ from fissile.plan.timeline.placement import HOST, feeders
 from fissile.targets.cpu.target import CPU
 from fissile.targets.work import Call, Place, Work
 
+_Segments: TypeAlias = Sequence[tuple[str, Sequence[Group]]]
+"""As `Program.segments` gives them: each one's target, and its groups."""
+
 
 class _Touch(NamedTuple):
+    """A span of bytes that a segment reads or writes, in one `Place.memory`."""
+
     memory: int
     start: int
     stop: int
     writes: bool
 
 
+@dataclass(frozen=True)
+class _Footprint:
+    """What decides whether one segment must wait for another."""
+
+    lane: str
+    wave: int
+    touches: set[_Touch]
+
+
 def hand_off(
-    flow: Flow,
-    segments: Sequence[tuple[str, Sequence[Group]]],
-    offsets: Mapping[Buffer, int],
-    callers: Mapping[Value, int],
+    flow: Flow, segments: _Segments, offsets: Mapping[Buffer, int], callers: Mapping[Value, int]
 ) -> tuple[Handoff, ...]:
+    """One for each segment."""
     if all(target == CPU for target, _ in segments):
         return (Handoff(HOST, (), None),) * len(segments)
-    writer = _Writer(flow, segments, offsets, callers)
-    found: list[Handoff] = []
-    touches: list[set[_Touch]] = []
+    writer = _WorkWriter(flow, segments, offsets, callers)
+    handoffs: list[Handoff] = []
+    earlier: list[_Footprint] = []
     for number, (target, groups) in enumerate(segments):
-        lane = writer.lanes[_kernels(groups)[0].node]
-        work = None if target == CPU else writer.work(number, _kernels(groups))
-        touches.append(set(_touches(groups, work.uploads if work else ())))
-        latest: dict[str, int] = {}
-        for other in reversed(range(number)):
-            # The hulls of a wave's pieces may interleave, but their bytes never meet.
-            rival = found[other].lane
-            if (
-                rival != lane
-                and rival not in latest
-                and segments[other][1][0].wave < groups[0].wave
-            ):
-                latest |= {rival: other} if _conflict(touches[other], touches[number]) else {}
-        found.append(Handoff(lane, tuple(latest.values()), work))
-    return tuple(found)
+        stages = _kernels(groups)
+        work = None if target == CPU else writer.work(number, stages)
+        touches = set(_touches(groups, work.uploads if work else ()))
+        footprint = _Footprint(writer.lanes[stages[0].node], groups[0].wave, touches)
+        handoffs.append(Handoff(footprint.lane, _awaited(footprint, earlier), work))
+        earlier.append(footprint)
+    return tuple(handoffs)
+
+
+def _awaited(segment: _Footprint, earlier: Sequence[_Footprint]) -> tuple[int, ...]:
+    """In each other lane, the latest segment that conflicts with this one."""
+    latest: dict[str, int] = {}
+    for number, other in reversed(list(enumerate(earlier))):
+        if other.lane == segment.lane or other.lane in latest:
+            continue
+        # The hulls of a wave's pieces may interleave, but their bytes never meet.
+        if other.wave < segment.wave and _conflict(other.touches, segment.touches):
+            latest[other.lane] = number
+    return tuple(latest.values())
 
 
 def _kernels(groups: Iterable[Group]) -> list[Stage]:
@@ -83,11 +100,13 @@ def _conflict(first: Iterable[_Touch], second: Iterable[_Touch]) -> bool:
     )
 
 
-class _Writer:
+class _WorkWriter:
+    """Describes segments for targets other than the CPU, with what they fetch and hand back."""
+
     def __init__(
         self,
         flow: Flow,
-        segments: Sequence[tuple[str, Sequence[Group]]],
+        segments: _Segments,
         offsets: Mapping[Buffer, int],
         callers: Mapping[Value, int],
     ) -> None:
@@ -95,32 +114,38 @@ class _Writer:
         self.lanes = {u.node: u.placement.lane for u in flow.units if u.placement}
         self._units = {unit.node.output: (i, unit.node) for i, unit in enumerate(flow.units)}
         self._sources = feeders([unit.node for unit in flow.units])
-        self._numbers = {s.node: i for i, (_, run) in enumerate(segments) for s in _kernels(run)}
+        self._segment_of = {s.node: i for i, (_, run) in enumerate(segments) for s in _kernels(run)}
         self._uploads: dict[Node, list[Value]] = {node: [] for node in self.lanes}
         self._downloads: dict[Node, list[Value]] = {node: [] for node in self.lanes}
+        self._uploaded: set[tuple[str, Value]] = set()
+        """What each lane has already."""
         self._read_later: set[Node] = set()
-        self._find_crossings()
-
-    def _find_crossings(self) -> None:
-        flow, uploaded = self._flow, set()
-        for node, lane in self.lanes.items():
-            for value in (x for x in node.inputs if x.constant is None and x.type.size):
-                sources = self._sources.get(value, [])
-                self._read_later |= {s for s in sources if self._numbers[s] != self._numbers[node]}
-                writers: Sequence[Node | None] = sources
-                for source in writers or [None]:  # None stands for the caller
-                    if source is not None and self.lanes[source] == lane:
-                        continue
-                    whole = flow.buffers[value].root if source is None else source.output
-                    region = value if len(sources) <= 1 and self._has_runs(value) else whole
-                    if source is not None:
-                        self._downloads[source].append(region)
-                    if (lane, region) not in uploaded:
-                        uploaded.add((lane, region))
-                        self._uploads[node].append(region)
+        """The kernels whose results outlive their segment."""
+        for node in self.lanes:
+            for value in node.inputs:
+                if value.constant is None and value.type.size:
+                    self._bring(value, node)
             if not flow.buffers[node.output].in_arena:
                 self._read_later.add(node)
                 self._downloads[node].append(node.output)
+
+    def _bring(self, value: Value, reader: Node) -> None:
+        """Notes the transfers that an input needs: from the caller, or from other lanes."""
+        sources = self._sources.get(value, [])
+        if not sources:
+            self._upload(value if self._has_runs(value) else self._flow.buffers[value].root, reader)
+        for source in sources:
+            if self._segment_of[source] != self._segment_of[reader]:
+                self._read_later.add(source)
+            if self.lanes[source] != self.lanes[reader]:
+                region = value if len(sources) == 1 and self._has_runs(value) else source.output
+                self._downloads[source].append(region)
+                self._upload(region, reader)
+
+    def _upload(self, region: Value, reader: Node) -> None:
+        if (self.lanes[reader], region) not in self._uploaded:
+            self._uploaded.add((self.lanes[reader], region))
+            self._uploads[reader].append(region)
 
     def _has_runs(self, value: Value) -> bool:
         """Whether it moves in runs of bytes, and not element by element."""
@@ -152,14 +177,16 @@ class _Writer:
         )
 
     def _subgraph(self, number: int, kernels: Sequence[Node]) -> list[Node]:
+        """A segment's kernels and the aliases between them, in order."""
         found = dict(self._units[node.output] for node in kernels)
         pending = list(kernels)
         while pending:
             for value in pending.pop().inputs:
-                if any(self._numbers[s] == number for s in self._sources.get(value, ())):
+                if any(self._segment_of[s] == number for s in self._sources.get(value, ())):
                     position, node = self._units[value]
-                    pending += [] if position in found else [node]
-                    found[position] = node
+                    if position not in found:
+                        found[position] = node
+                        pending.append(node)
         return [found[position] for position in sorted(found)]
 
 

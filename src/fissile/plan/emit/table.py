@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import chain
 
 from fissile.plan.program import Group, Operand, Space, Stage
 from fissile.targets.cpu.frame import Kernel
@@ -77,6 +78,7 @@ class Table:
     """By the position of their records, which is how the driver names one that faulted."""
 
     def _add(self, *records: Iterable[int]) -> int:
+        """Returns the position of the first."""
         start = len(self.words)
         for record in records:
             self.words += record
@@ -90,39 +92,28 @@ class Table:
         return [*head, group.worker_offset, group.worker_bytes, *group.steps, *group.counts]
 
     def _stage(self, stage: Stage) -> list[int]:
-        edges = [[source, *(n for b in bounds for n in b)] for source, bounds in stage.edges]
-        pace, output = stage.pace, stage.output
-        call, owner = [-1, 0, 0, 0], -1
-        if pace.offer is not None and output is not None:
-            assert isinstance(pace.offer.code, Kernel)
-            views = [*(x for x in stage.inputs if x is not None), output]
-            layouts = tuple(None if x is None else x.compiled for x in stage.inputs)
-            assert output.compiled is not None
-            key = (
-                pace.offer.code,
-                Signature(layouts, output.compiled, stage.cut, len(stage.weights)),
-            )
-            operands = [
-                self._operand(x) for x in (*views, *stage.weights, Operand(Space.WORKER, 0, 0))
-            ]
-            sizes = self._add(*(_unknowns(x.layout, x.compiled) for x in views))
-            call = [
-                self.kernels.setdefault(key, len(self.kernels)),
-                sizes,
-                self._add(*operands),
-                len(operands),
-            ]
-            owner = output.rolling.owner if output.rolling else -1
-        return [
-            *call,
-            self._add(*edges),
-            len(edges),
-            pace.band,
-            pace.granule,
-            pace.in_step,
-            owner,
-            *stage.extents,
-        ]
+        """Adds what its record points to, and returns the record."""
+        call = self._call(stage) if stage.pace.offer else [-1, 0, 0, 0]
+        edges = [[source, *chain.from_iterable(bounds)] for source, bounds in stage.edges]
+        pace, ring = stage.pace, stage.output.rolling if stage.output else None
+        rows = [pace.band, pace.granule, pace.in_step, ring.owner if ring else -1]
+        return [*call, self._add(*edges), len(edges), *rows, *stage.extents]
+
+    def _call(self, stage: Stage) -> list[int]:
+        """The fields of a stage from KERNEL to OPERAND_COUNT."""
+        offer, output = stage.pace.offer, stage.output
+        assert offer is not None
+        assert isinstance(offer.code, Kernel)
+        assert output is not None
+        assert output.compiled is not None
+        layouts = tuple(None if x is None else x.compiled for x in stage.inputs)
+        signature = Signature(layouts, output.compiled, stage.cut, len(stage.weights))
+        kernel = self.kernels.setdefault((offer.code, signature), len(self.kernels))
+        views = [*(x for x in stage.inputs if x is not None), output]
+        scratch = Operand(Space.WORKER, 0, 0)
+        operands = [self._operand(x) for x in (*views, *stage.weights, scratch)]
+        sizes = self._add(*(_unknowns(x.layout, x.compiled) for x in views))
+        return [kernel, sizes, self._add(*operands), len(operands)]
 
     def _operand(self, operand: Operand) -> list[int]:
         ring = operand.rolling
@@ -131,6 +122,7 @@ class Table:
 
 
 def _unknowns(layout: Layout | None, compiled: Layout | None) -> list[int]:
+    """The numbers of `layout` that the code takes at run time."""
     assert layout is not None
     assert compiled is not None
     pairs = zip(layout.numbers, compiled.numbers, strict=True)

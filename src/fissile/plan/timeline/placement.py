@@ -81,31 +81,19 @@ class Placer:
         """
         if len(self._devices) == 1 and not any(node.device for node in graph.nodes):
             return {}
-        costs = {node: self._costs(node) for node in graph.nodes if not is_alias(node)}
-        sources = feeders(graph.nodes)
+        sources, host = feeders(graph.nodes), self._fallbacks[0]
         reads = {
             node: {s: min(x.type.nbytes, s.output.type.nbytes) for x, s in _reads(node, sources)}
-            for node in costs
+            for node in graph.nodes
+            if not is_alias(node)
         }
-        shares = Counter(source for found in reads.values() for source in found)
-        host, totals = self._fallbacks[0], dict[Node, dict[str, float]]()
-        for node, own in costs.items():
-            given = sum(x.type.nbytes for x in node.inputs if not (x.constant or sources.get(x)))
-            totals[node] = {
-                name: cycles
-                + (self._transfer(host, name, given) if given else 0)
-                + sum(
-                    min(total + self._transfer(at, name, nbytes) for at, total in totals[s].items())
-                    / shares[s]
-                    for s, nbytes in reads[node].items()
-                )
-                for name, cycles in own.items()
-            }
-        readers: dict[Node, dict[str, int]] = {node: {} for node in costs}
+        totals = self._totals(reads, sources)
+        # For each kernel, the bytes of its result that each target reads.
+        readers: dict[Node, dict[str, int]] = {node: {} for node in reads}
         for source in (s for x in graph.outputs.values() for s in sources.get(x, ())):
             readers[source][host] = source.output.type.nbytes
         choices = {}
-        for node in reversed(costs):
+        for node in reversed(reads):
             onward = {
                 at: total + sum(self._transfer(at, *reader) for reader in readers[node].items())
                 for at, total in totals[node].items()
@@ -115,6 +103,29 @@ class Placer:
                 readers[source][name] = max(readers[source].get(name, 0), nbytes)
             choices[node.output] = self._explained(node, name, list(onward))
         return choices
+
+    def _totals(
+        self, reads: Mapping[Node, Mapping[Node, int]], sources: Mapping[Value, list[Node]]
+    ) -> dict[Node, dict[str, float]]:
+        """For each kernel and target, the least cycles up to there, with transfers.
+
+        `reads` has the bytes that each kernel reads of earlier ones. Readers share a source's cost.
+        """
+        shares = Counter(source for found in reads.values() for source in found)
+        totals: dict[Node, dict[str, float]] = {}
+
+        def delivered(source: Node, reader: str, nbytes: int) -> float:
+            ways = totals[source].items()
+            return min(total + self._transfer(at, reader, nbytes) for at, total in ways)
+
+        for node, read in reads.items():
+            given = sum(x.type.nbytes for x in node.inputs if not (x.constant or sources.get(x)))
+            totals[node] = {}
+            for name, cycles in self._costs(node).items():
+                from_caller = self._transfer(self._fallbacks[0], name, given) if given else 0
+                from_kernels = sum(delivered(s, name, size) / shares[s] for s, size in read.items())
+                totals[node][name] = cycles + from_caller + from_kernels
+        return totals
 
     def _costs(self, node: Node) -> dict[str, float]:
         """On each target that may have the node. With one there is nothing to compare."""
