@@ -18,8 +18,10 @@ from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader
 from fissile.targets.cpu.dsl import Code, Pointer, Val
 from fissile.targets.cpu.integer.dot import Dot, Instruction
-from fissile.targets.cpu.integer.requantize import Finish, choose_scaling
-from fissile.targets.cpu.integer.rescale import Saturation, lookup
+from fissile.targets.cpu.integer.lookup import lookup
+from fissile.targets.cpu.integer.requantize import Finish
+from fissile.targets.cpu.integer.saturation import Saturation
+from fissile.targets.cpu.integer.scaling import choose_scaling
 from fissile.targets.cpu.machine import Machine
 
 _ROUNDS = 256

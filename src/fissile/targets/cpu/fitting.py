@@ -7,11 +7,17 @@ from functools import cache
 
 import numpy as np
 
+from fissile.ir.types import Array
+
 Coefficients = tuple[float, ...]
 """The lowest power first."""
 
 _POINTS = 96
 _ROUNDS = 12
+
+
+def _chebyshev_points(low: float, high: float, count: int) -> Array:
+    return (low + high) / 2 + (high - low) / 2 * np.cos((np.arange(count) + 0.5) * np.pi / count)
 
 
 @cache
@@ -22,7 +28,7 @@ def polynomial(
 
     If the range holds 0, the value there is exact. `function` is never asked for it: it must be 1.
     """
-    x = (low + high) / 2 + (high - low) / 2 * np.cos((np.arange(_POINTS) + 0.5) * np.pi / _POINTS)
+    x = _chebyshev_points(low, high, _POINTS)
     y = np.array([function(point) for point in x.tolist()])
     pinned = int(low <= 0 <= high)
     powers = np.vander(x, degree + 1, increasing=True)
@@ -43,6 +49,6 @@ def through(
     function: Callable[[float], float], low: float, high: float, count: int
 ) -> Coefficients:
     """The polynomial that meets `function` at `count` Chebyshev points."""
-    x = (low + high) / 2 + (high - low) / 2 * np.cos((np.arange(count) + 0.5) * np.pi / count)
+    x = _chebyshev_points(low, high, count)
     y = [function(point) for point in x.tolist()]
     return tuple(np.linalg.solve(np.vander(x, increasing=True), y).tolist())

@@ -14,7 +14,9 @@ from fissile.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType
 from fissile.ops.expression import Expr, Fn
 from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import Code, Val, Variable, maximum, minimum, select
-from fissile.targets.cpu.integer import rescale
+from fissile.targets.cpu.integer.lookup import lookup, permutes
+from fissile.targets.cpu.integer.rescale import lower_rescale, rescale
+from fissile.targets.cpu.integer.saturation import packed_store
 from fissile.targets.cpu.integer.tabulate import shortened
 from fissile.targets.cpu.machine import Machine
 
@@ -143,7 +145,7 @@ _INTEGERS: Rules = {
     Fn.CEIL: _same,
     Fn.SHIFT_LEFT: _shift_left,
     Fn.SHIFT_RIGHT: _shift_right,
-    Fn.RESCALE: rescale.rescale,
+    Fn.RESCALE: rescale,
 }
 _DOUBLES: Rules = _NUMBERS | {
     Fn.ABS: maths.absolute,
@@ -222,7 +224,7 @@ def expression_cycles(body: Expr) -> float:
 def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) -> Val:
     """`argument` gives the value of each argument that `body` uses, once."""
     known: dict[Expr, Val] = {}
-    body = shortened(body, lanes == 1 or (lanes >= 8 and rescale.permutes(code.machine)))
+    body = shortened(body, lanes == 1 or (lanes >= 8 and permutes(code.machine)))
     for node in body.walk():
         if node.fn is Fn.ARGUMENT:
             known[node] = argument(node.value)
@@ -234,7 +236,7 @@ def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) ->
                 known[x].to(FLOAT32) if x.dtype == FLOAT16 else known[x] for x in node.operands
             ]
             known[node] = _apply(node, operands).to(node.dtype)
-    packed = rescale.packed_store(body, known)
+    packed = packed_store(body, known)
     return known[body] if packed is None else packed
 
 
@@ -256,9 +258,9 @@ def _apply(node: Expr, operands: list[Val]) -> Val:
     if node.fn is Fn.CAST:
         return cast(operands[0], node.dtype)
     if node.fn is Fn.RESCALE:
-        return rescale.lower_rescale(node, *operands)
+        return lower_rescale(node, *operands)
     if node.fn is Fn.LOOKUP:
-        return rescale.lookup(operands[0], node.value, node.dtype)
+        return lookup(operands[0], node.value, node.dtype)
     if (exponent := _whole_exponent(node)) is not None:
         return _multiplied(operands[0], exponent)
     if node.fn in (Fn.MIN, Fn.MAX):

@@ -11,7 +11,7 @@ from fissile.targets.cpu.dsl import Code, Int, Pointer, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Span
 from fissile.targets.cpu.lowering import can_lower
-from fissile.targets.cpu.nest import Axis, known, lanes_for, ordered, results
+from fissile.targets.cpu.nest import Axis, known, lanes_for, long_axes, ordered, results
 from fissile.targets.cpu.sweep import sweep
 from fissile.targets.cpu.target import Context
 
@@ -25,7 +25,7 @@ def move_cycles(context: Context[Op], per_vector: float = 1) -> float:
     """To write the whole output in runs as long as its innermost axis."""
     result = context.result
     lanes = lanes_for(context.machine, [result.dtype, context.types[0].dtype])
-    run = next((result.shape[a] for a in reversed(result.order) if result.shape[a] > 1), 1)
+    run = next((result.shape[axis] for axis in reversed(long_axes(result))), 1)
     each = 2 + -(-run // lanes) * (per_vector + context.store_cycles)
     return 20 + result.size / run * each
 
@@ -33,6 +33,7 @@ def move_cycles(context: Context[Op], per_vector: float = 1) -> float:
 def memory_order(frame: Frame) -> list[int]:
     """The region's axes, outermost first. Those of one index lead."""
     spans = list(enumerate(frame.region))
+    # Each axis carries its own number through the sort, as the stride of a second operand.
     tagged = [Axis(span.size, (frame.output.strides[axis], axis)) for axis, span in spans]
     long = [axis.strides[1] for axis in reversed(ordered(tagged))]
     single = [axis for axis, span in spans if known(span.size, 1)]

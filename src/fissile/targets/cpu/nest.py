@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fissile.ir.access import Access, Follows, Window
-from fissile.ir.types import DType
+from fissile.ir.types import DType, TensorType
 from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, Val, minimum, select
 from fissile.targets.cpu.epilogue import Cursor, Epilogue
 from fissile.targets.cpu.frame import Frame, Span, View
@@ -32,11 +32,14 @@ class Part(NamedTuple):
 
 
 def known(number: Int, value: int) -> bool:
+    """Whether it is sure to be `value` already, as the code is written."""
     return isinstance(number, int) and number == value
 
 
 def equal(a: Int, b: Int) -> Bool:
-    return a.equals(b) if isinstance(a, Val) else b.equals(a) if isinstance(b, Val) else a == b
+    if isinstance(a, Val):
+        return a.equals(b)
+    return b.equals(a) if isinstance(b, Val) else a == b
 
 
 def times(a: Int, b: Int) -> Int:
@@ -47,6 +50,11 @@ def times(a: Int, b: Int) -> Int:
 def lanes_for(machine: Machine, dtypes: Iterable[DType]) -> int:
     """As many as fit a register in the widest of these types."""
     return 1 if machine.lanes == 1 else min(machine.lanes_of(dtype) for dtype in dtypes)
+
+
+def long_axes(tensor: TensorType) -> list[int]:
+    """The axes with more than one index, outermost in memory first."""
+    return [axis for axis in tensor.order if tensor.shape[axis] > 1]
 
 
 def span_of(frame: Frame, axis: int) -> Span:
@@ -124,8 +132,11 @@ def ordered(axes: Sequence[Axis], operand: int = 0) -> list[Axis]:
     kept = [axis for axis in reversed(axes) if not known(axis.size, 1)]
 
     def depth(axis: Axis) -> tuple[int, int]:
+        """Known strides by size, then unknown ones, and last those that broadcast."""
         stride = axis.strides[operand]
-        return (1, 0) if isinstance(stride, Val) else (0, abs(stride)) if stride else (2, 0)
+        if isinstance(stride, Val):
+            return 1, 0
+        return (0, abs(stride)) if stride else (2, 0)
 
     return sorted(kept, key=depth)
 

@@ -15,12 +15,14 @@ from fissile.targets.cpu.nest import (
     continues,
     known,
     lanes_for,
+    long_axes,
     merged,
     moved,
     ordered,
     strips,
     walk,
 )
+from fissile.targets.cpu.shuffles import next_power_of_two
 from fissile.targets.cpu.transpose import load_block, row_blocks, store_block
 
 _CHEAP = 6
@@ -38,7 +40,7 @@ def short_axes(tensors: Sequence[TensorType], lanes: int) -> set[int]:
     """The innermost axes that cannot fill a vector. Left uncut, they are known to be whole."""
     found = set()
     for tensor in tensors:
-        long = [axis for axis in tensor.order if tensor.shape[axis] > 1]
+        long = long_axes(tensor)
         if len(long) > 1 and tensor.shape[long[-1]] < lanes:
             found.add(long[-1])
     return found
@@ -53,24 +55,28 @@ def sweep(body: Expr, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None
     side, is_cheap = min(lanes, machine.lanes), expression_cycles(body) < _CHEAP
     while (pair := _block_axes(nest, side, is_cheap)) and _spills(body, nest, pair, side):
         side //= 2
-    if pair is None:
-        nest = merged(nest, len(pointers))
-        if isinstance(nest[0].size, int):
-            lanes = min(lanes, 1 << (nest[0].size - 1).bit_length())
-        _Sweep(body, lanes).lines(nest, pointers)
+    if pair is not None:
+        _in_blocks(_Sweep(body, side), nest, pair, pointers)
         return
+    nest = merged(nest, len(pointers))
+    if isinstance(nest[0].size, int):
+        lanes = min(lanes, next_power_of_two(nest[0].size))
+    _Sweep(body, lanes).lines(nest, pointers)
+
+
+def _in_blocks(
+    writer: _Sweep, nest: Sequence[Axis], pair: tuple[int, int], pointers: Sequence[Pointer]
+) -> None:
     along, across = pair
-    rest = [axis for i, axis in enumerate(nest) if i not in pair]
-    blocks = _Sweep(body, side)
-    rows = [nest[across]]
-    if not isinstance(nest[across].size, int) or nest[across].size >= blocks.lanes:
+    rows, rest = [nest[across]], [axis for i, axis in enumerate(nest) if i not in pair]
+    if not isinstance(nest[across].size, int) or nest[across].size >= writer.lanes:
         # The rows are pixels, whose axes may be one run, as the lanes' are when rows are channels.
-        later = [axis for i, axis in enumerate(nest) if i > across]
+        later = nest[across + 1 :]
         rows = merged([nest[across], *later], len(pointers))
         rest = rest[: len(rest) - len(later)]
     first, *outer = merged([nest[along], *rest], len(pointers))
     for start in walk([*outer, *rows[1:]], pointers):
-        blocks.blocks(first, rows[0], start)
+        writer.blocks(first, rows[0], start)
 
 
 def _spills(body: Expr, nest: Sequence[Axis], pair: tuple[int, int], lanes: int) -> bool:
@@ -80,6 +86,11 @@ def _spills(body: Expr, nest: Sequence[Axis], pair: tuple[int, int], lanes: int)
     blocks = sum(not known(stride, 0) for stride in along.strides[1:])
     blocks += expression_cycles(body) > 4 * _CHEAP
     return lanes > 4 and blocks * rows * lanes > _HELD
+
+
+def _is_dense(axis: Axis) -> bool:
+    """Whether every operand is known to be contiguous along it, or to broadcast."""
+    return all(known(stride, 0) or known(stride, 1) for stride in axis.strides)
 
 
 def _block_axes(nest: Sequence[Axis], lanes: int, is_cheap: bool) -> tuple[int, int] | None:
@@ -94,9 +105,7 @@ def _block_axes(nest: Sequence[Axis], lanes: int, is_cheap: bool) -> tuple[int, 
         is_packed = known(nest[1].strides[0], size) and not (has_gaps and is_cheap)
         if isinstance(nest[1].size, int) and nest[1].size * 4 <= lanes:
             return None
-        if is_packed and (
-            size <= _FEW_ROWS or not all(known(s, 0) or known(s, 1) for s in strides)
-        ):
+        if is_packed and (size <= _FEW_ROWS or not _is_dense(nest[0])):
             return 1, 0
     for operand, stride in enumerate(strides):
         if not known(stride, 0) and not known(stride, 1) and known(strides[0], 1):
@@ -120,8 +129,7 @@ class _Sweep:
 
     def lines(self, axes: Sequence[Axis], pointers: Sequence[Pointer]) -> None:
         inner, lanes, used = axes[0], self.lanes, self._used
-        is_dense = all(known(s, 0) or known(s, 1) for s in inner.strides)
-        unroll = 4 if is_dense and expression_cycles(self.body) < _CHEAP else 1
+        unroll = 4 if _is_dense(inner) and expression_cycles(self.body) < _CHEAP else 1
         if lanes * unroll > 64:
             unroll = 2
         for line in walk(axes[1:], pointers):

@@ -4,22 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fissile.ir.types import BOOL, INT32, UINT8, DType
+from fissile.ir.types import BOOL, UINT8
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, minimum
-from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.nest import known, times
-
-
-def can_permute(machine: Machine, dtype: DType, lanes: int) -> bool:
-    feature = {8: "avx2", 16: "avx512f"}.get(lanes)
-    return dtype.itemsize == 4 and feature is not None and machine.has(feature)
-
-
-def permuted(vector: Val, picks: Val) -> Val:
-    """Lanes by their int32 positions, which are not known until it runs. See `can_permute`."""
-    name = "llvm.x86.avx2.permd" if vector.lanes == 8 else "llvm.x86.avx512.permvar.si.512"
-    bits = vector.code.call(name, INT32, vector.lanes, vector.bits_as(INT32), picks)
-    return bits.bits_as(vector.dtype)
+from fissile.targets.cpu.shuffles import deinterleaved, interleaved, joined, next_power_of_two
 
 
 def row_blocks(code: Code, size: Int, most: int) -> Iterator[tuple[Int, int]]:
@@ -50,11 +38,11 @@ def load_block(
             for first, filled in _run(rows, lanes, count)
         ]
         return deinterleaved(run)
-    width = 1 << (rows - 1).bit_length()
+    width = next_power_of_two(rows)
     assert width <= lanes
     pieces = [(start + minimum(i, count - 1) * stride).load(width, rows) for i in range(lanes)]
     each = lanes // width
-    return deinterleaved([_joined(pieces[i : i + each]) for i in range(0, lanes, each)])[:rows]
+    return deinterleaved([joined(pieces[i : i + each]) for i in range(0, lanes, each)])[:rows]
 
 
 def store_block(
@@ -79,49 +67,3 @@ def _run(rows: int, lanes: int, count: Int) -> Iterator[tuple[int, Int]]:
     for first in range(0, rows * lanes, lanes):
         left = count * rows - first
         yield first, min(max(left, 0), lanes) if isinstance(left, int) else left
-
-
-def _joined(vectors: Sequence[Val]) -> Val:
-    """End to end, and padded to a power of two of them."""
-    level = list(vectors)
-    while len(level) > 1:
-        level += level[-1:] * (len(level) % 2)
-        pairs = zip(level[::2], level[1::2], strict=True)
-        level = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
-    return level[0]
-
-
-def _picked(vectors: Sequence[Val], picks: Sequence[int]) -> Val:
-    """Lanes by their position in all of `vectors`, taken from one more vector at each step."""
-    lanes, result = vectors[0].lanes, vectors[0]
-    places = [pick if pick < lanes else 0 for pick in picks]
-    for number, vector in enumerate(vectors[1:], 1):
-        if any(pick // lanes == number for pick in picks):
-            mixed = zip(picks, places, strict=True)
-            taken = [lanes + p % lanes if p // lanes == number else place for p, place in mixed]
-            result, places = result.shuffle(taken, vector), list(range(lanes))
-    return result.shuffle(places)
-
-
-def deinterleaved(run: Sequence[Val]) -> list[Val]:
-    """From n vectors in a row, vector i holds every n-th element from the i-th on."""
-    n, lanes = len(run), run[0].lanes
-    if n % 2:
-        return [_picked(run, range(i, n * lanes, n)) for i in range(n)] if n > 1 else list(run)
-    pairs = list(zip(run[::2], run[1::2], strict=True))
-    even, odd = (
-        deinterleaved([a.shuffle(range(i, 2 * lanes, 2), b) for a, b in pairs]) for i in (0, 1)
-    )
-    return [row for pair in zip(even, odd, strict=True) for row in pair]
-
-
-def interleaved(rows: Sequence[Val]) -> list[Val]:
-    """The inverse of `deinterleaved`."""
-    n, lanes = len(rows), rows[0].lanes
-    picks = [i % n * lanes + i // n for i in range(n * lanes)]
-    if n % 2:
-        firsts = range(0, n * lanes, lanes)
-        return [_picked(rows, picks[i : i + lanes]) for i in firsts] if n > 1 else list(rows)
-    zipped = [i % 2 * lanes + i // 2 for i in range(2 * lanes)]
-    pairs = zip(interleaved(rows[::2]), interleaved(rows[1::2]), strict=True)
-    return [a.shuffle(half, b) for a, b in pairs for half in (zipped[:lanes], zipped[lanes:])]

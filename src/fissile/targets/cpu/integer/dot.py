@@ -15,7 +15,7 @@ import numpy as np
 from fissile.ir.types import INT8, INT16, INT32, UINT8, Array, DType
 from fissile.ops.matmul import accumulator
 from fissile.targets.cpu.dsl import Int, Pointer, Val
-from fissile.targets.cpu.integer.rescale import packs
+from fissile.targets.cpu.integer.saturation import packs
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.tile import Sums
 

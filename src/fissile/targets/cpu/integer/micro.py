@@ -47,7 +47,7 @@ def add_products(totals: Sequence[Val], x: Sequence[Val], w: Sequence[Val]) -> l
 
 
 def rescale_down(x: Val, multiplier: Val, right: Val, signed: bool) -> Val:
-    """As `quantized.rescale_down`, with no shift of 64 bits by a variable."""
+    """As `rescale.rescale_down`, with no shift of 64 bits by a variable."""
     code = x.code
     if x.lanes == 4 and has_helium(code.machine):
         high = code.call("llvm.arm.mve.vqrdmulh.v4i32", INT32, 4, x, multiplier)

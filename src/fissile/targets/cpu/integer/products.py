@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import add, or_
+from operator import or_
 from typing import NamedTuple
 
 from fissile.ir.types import INT8, INT32
@@ -29,16 +29,9 @@ from fissile.targets.cpu.dsl.values import mangled
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.integer.dot import Dot, DotSums, Group
 from fissile.targets.cpu.integer.requantize import Finish, Piece
-from fissile.targets.cpu.integer.rescale import joined, part_of
 from fissile.targets.cpu.nest import equal, known
-from fissile.targets.cpu.tile import (
-    Lookahead,
-    Tile,
-    blocks,
-    padded,
-    runs,
-    vectors_of,
-)
+from fissile.targets.cpu.shuffles import lane_sums, next_power_of_two
+from fissile.targets.cpu.tile import Lookahead, Tile, blocks, padded, runs, vectors_of
 from fissile.targets.cpu.window import Phase, Slide, as_image
 
 _UNROLLED_STEPS = 4
@@ -89,7 +82,7 @@ class Products(Kernel):
     @property
     def staged(self) -> int:
         """The room for a copy of a joined line."""
-        return max(1 << (self.line - 1).bit_length(), 16)
+        return max(next_power_of_two(self.line), 16)
 
     @property
     def row_steps(self) -> int:
@@ -148,10 +141,8 @@ class Products(Kernel):
     def _blocks(self, frame: Frame, group: Int, span: Span, tiles: Int | None) -> Iterator[_Block]:
         dot = self.dot
         for first, count in blocks(frame.code, span, self.filters, self.tile.channels):
-            skipped, width = (
-                group * padded(self.filters, dot.lanes) + first,
-                padded(count, dot.lanes),
-            )
+            skipped = group * padded(self.filters, dot.lanes) + first
+            width = padded(count, dot.lanes)
             table = frame.weights[0].to(dot.sums) + skipped * self.fields
             panel = frame.weights[1].to(dot.weights) + skipped * (self.steps * dot.group)
             ahead = None
@@ -234,11 +225,9 @@ class Products(Kernel):
     def _sum_windows(self, frame: Frame, run: _Run, stage: Pointer, extras: Pointer) -> None:
         """Leaves `excess` times the sum of each pixel's window in `extras`."""
         code, dot = frame.code, self.dot
-        lanes = min(dot.lanes, max(1 << (-(-self.line // dot.group) - 1).bit_length(), 4))
-        size, totals = (
-            lanes * dot.group,
-            [Variable(code.constant(0, dot.sums, lanes)) for _ in range(run.length)],
-        )
+        lanes = min(dot.lanes, max(next_power_of_two(-(-self.line // dot.group)), 4))
+        size = lanes * dot.group
+        totals = [Variable(code.constant(0, dot.sums, lanes)) for _ in range(run.length)]
         for _, _, lines in self._lines(frame, run, stage):
             for first, count in blocks(code, Span(0, self.line), self.line, size):
                 ones = dot.ready(code.vector([i < count for i in range(size)], dot.weights))
@@ -250,7 +239,7 @@ class Products(Kernel):
                         )
         for first in range(0, run.length, 4):
             some = [total.value for total in totals[first : first + 4]]
-            (extras + first).store(_across(some) * self.excess)
+            (extras + first).store(lane_sums(some) * self.excess)
 
     def _tile(
         self, frame: Frame, block: _Block, run: _Run, stage: Pointer, extras: Pointer
@@ -298,21 +287,3 @@ class Products(Kernel):
             yield step, step * size, size
         if rest:
             yield whole, max(self.line - size, 0), min(self.line, size)
-
-
-def _across(vectors: Sequence[Val]) -> Val:
-    """The sum of each vector's lanes, for up to four, as the lanes of one."""
-    if vectors[0].lanes < 4:
-        totals = [reduce(add, map(v.lane, range(v.lanes))) for v in vectors]
-        return joined((totals * 4)[:4])
-    lanes = vectors[0].lanes
-
-    def folded(a: Val, b: Val, picks: Sequence[int], gap: int) -> Val:
-        near = [k + i % 4 + lanes * (i // 4) for k in range(0, lanes, 4) for i in picks]
-        return a.shuffle(near, b) + a.shuffle([i + gap for i in near], b)
-
-    a, b, c, d = (list(vectors) * 4)[:4]
-    total = folded(folded(a, b, (0, 4, 1, 5), 2), folded(c, d, (0, 4, 1, 5), 2), (0, 1, 4, 5), 2)
-    while (half := total.lanes // 2) >= 4:
-        total = part_of(total, 0, half) + part_of(total, half, half)
-    return total

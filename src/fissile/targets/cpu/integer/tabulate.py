@@ -16,7 +16,7 @@ from fissile.ir.types import INT32, INT64, Array
 from fissile.ops.expression import Expr, Fn, argument, call
 from fissile.ops.integer.lookup import every_value, lookup
 from fissile.ops.integer.sign import unflipped
-from fissile.targets.cpu.integer.rescale import Saturation
+from fissile.targets.cpu.integer.saturation import Saturation
 
 _SCALINGS = (Fn.RESCALE, Fn.ROUND, Fn.ROUND_AWAY)
 _LOW_BITS = 15
@@ -102,14 +102,10 @@ def _slopes(node: Expr) -> dict[Expr, float] | None:
 
 
 def _as_line(node: Expr) -> Expr | None:
-    stored = Saturation.match(node)
-    slopes = None if stored is None else _slopes(stored[0])
-    if (
-        stored is None
-        or not slopes
-        or len(slopes) != 2
-        or not all(2**-12 < abs(s) < 2**6 for s in slopes.values())
-    ):
+    if (stored := Saturation.match(node)) is None:
+        return None
+    slopes = _slopes(stored[0]) or {}
+    if len(slopes) != 2 or not all(2**-12 < abs(slope) < 2**6 for slope in slopes.values()):
         return None
     ends, (x, y) = stored[1], slopes
     first, second = every_value(x.dtype)[:, None], every_value(y.dtype)
@@ -147,9 +143,8 @@ def _line(x: Expr, y: Expr, numbers: tuple[int, int, int], bits: int) -> Expr | 
 
     if (whole := total(*numbers)) is not None:
         return call(Fn.SHIFT_RIGHT, whole, bits)
-    high, low = (
-        total(*parts) for parts in zip(*(divmod(n, 2**_LOW_BITS) for n in numbers), strict=True)
-    )
+    high = total(*(number >> _LOW_BITS for number in numbers))
+    low = total(*(number % 2**_LOW_BITS for number in numbers))
     if high is None or low is None:
         return None
     return call(Fn.SHIFT_RIGHT, high + call(Fn.SHIFT_RIGHT, low, _LOW_BITS), bits - _LOW_BITS)

@@ -12,7 +12,7 @@ from fissile.ops.expression import Expr, argument
 from fissile.targets.cpu.frame import Frame, Kernel
 from fissile.targets.cpu.lowering import can_lower, expression_cycles
 from fissile.targets.cpu.moves import move_cycles
-from fissile.targets.cpu.nest import axes_of, corner, unwrapped
+from fissile.targets.cpu.nest import axes_of, corner, long_axes, unwrapped
 from fissile.targets.cpu.sweep import lanes_of, short_axes, sweep
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
@@ -29,7 +29,7 @@ def elementwise(context: Context[Map]) -> Iterator[Offer]:
         return
     lanes = lanes_of(body, machine)
     full = [x for x in context.node.types if x.shape == result.shape]
-    orders = {tuple(a for a in x.order if x.shape[a] > 1) for x in (result, *full)}
+    orders = {tuple(long_axes(x)) for x in (result, *full)}
     whole = short_axes([result, *full], min(lanes, machine.lanes))
     cycles = 1 + expression_cycles(body) + (4 if len(orders) > 1 else 0)
     name = "map" if not context.op.is_copy else "transpose" if len(orders) > 1 else "copy"

@@ -21,11 +21,13 @@ from fissile.targets.cpu.nest import (
     followed,
     known,
     lanes_for,
+    long_axes,
     strips,
     unwrapped,
 )
 from fissile.targets.cpu.sweep import sweep
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import padded
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
@@ -54,7 +56,7 @@ def gather(context: Context[Gather]) -> Iterator[Offer]:
     if can_move(context):
         op, result = context.op, context.result
         picked = range(op.axis, op.axis + context.types[1].rank)
-        innermost = [axis for axis in result.order if result.shape[axis] > 1][-1:]
+        innermost = long_axes(result)[-1:]
         is_scattered = any(axis in picked for axis in innermost)
         yield Offer(
             "gather",
@@ -113,7 +115,7 @@ def scatter(context: Context[Scatter]) -> Iterator[Offer]:
             Put(body, context.epilogue),
             move_cycles(context) + 4 * updates.shape[0] + updates.size / context.machine.lanes,
             granule=(0, *[1] * (x.rank - 1)),
-            scratch=0 if context.result.dtype == x.dtype else -(-x.nbytes // 64) * 64,
+            scratch=0 if context.result.dtype == x.dtype else padded(x.nbytes, 64),
             fault=_fault(x.shape[0]),
         )
 

@@ -18,8 +18,9 @@ from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, select
 from fissile.targets.cpu.frame import Frame, Kernel, View
 from fissile.targets.cpu.integer.dot import Dot, Instruction, Ready
 from fissile.targets.cpu.integer.requantize import BATCH, Finish, Piece, finishing
-from fissile.targets.cpu.integer.rescale import joined, weave
+from fissile.targets.cpu.integer.saturation import weave
 from fissile.targets.cpu.kernels.integer_conv import can_pack, is_depthwise
+from fissile.targets.cpu.shuffles import joined, unpacked
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, runs
 from fissile.targets.cpu.window import Column, Slide, as_image, image_axes, slides
@@ -241,11 +242,9 @@ class Depthwise(Kernel):
                 )
             ]
         rows = [dot.flipped(row) for row in rows]
-        pairs = [
-            _unpacked(rows[i], rows[min(i + 1, len(rows) - 1)]) for i in range(0, len(rows), 2)
-        ]
+        pairs = [unpacked(rows[i], rows[min(i + 1, len(rows) - 1)]) for i in range(0, len(rows), 2)]
         halves = zip(pairs[0], pairs[-1], strict=True)
-        quads = (_unpacked(upper.bits_as(INT16), lower.bits_as(INT16)) for upper, lower in halves)
+        quads = (unpacked(upper.bits_as(INT16), lower.bits_as(INT16)) for upper, lower in halves)
         return [part.bits_as(dot.elements) for both in quads for part in both]
 
 
@@ -253,13 +252,6 @@ def _load(source: View, row: _Row, column: Column, zeros: Pointer, lanes: int, c
     start = (row.start + column.offset * row.pixel_stride).unless(column.outside, zeros)
     stride = 1 if source.is_dense(1) else select(row.outside | column.outside, 1, source.strides[1])
     return start.load(lanes, count, stride)
-
-
-def _unpacked(a: Val, b: Val) -> list[Val]:
-    """Lanes of the two by turns: from the low half of each 128 bits, and from the high half."""
-    size = 16 // a.dtype.itemsize
-    low = [k + i // 2 + i % 2 * a.lanes for k in range(0, a.lanes, size) for i in range(size)]
-    return [a.shuffle([i + skipped for i in low], b) for skipped in (0, size // 2)]
 
 
 def _reloaded(start: Pointer, lanes: int) -> Val:

@@ -14,10 +14,10 @@ from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.integer.dot import Dot, holds, is_narrow
 from fissile.targets.cpu.integer.products import Products
 from fissile.targets.cpu.integer.requantize import Finish
-from fissile.targets.cpu.integer.rescale import joined
 from fissile.targets.cpu.kernels.integer_conv import Layer, can_pack
 from fissile.targets.cpu.moves import positions
 from fissile.targets.cpu.nest import known, strips, times, unwrapped
+from fissile.targets.cpu.shuffles import joined
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import Sums, Tile, blocks, choose_tile, padded, runs, vectors_of
 from fissile.targets.cpu.window import Slide

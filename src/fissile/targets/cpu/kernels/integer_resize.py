@@ -10,10 +10,11 @@ import numpy as np
 from fissile.ir.types import FLOAT32, INT32, INT64, DType
 from fissile.ops.integer.resize import IntegerBilinear
 from fissile.targets.cpu.dsl import Int, Val, Variable, maximum, minimum
-from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.epilogue import Cursor, Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel
-from fissile.targets.cpu.integer.rescale import Saturation, part_of
+from fissile.targets.cpu.integer.saturation import Saturation
 from fissile.targets.cpu.kernels.resize import tap_table
+from fissile.targets.cpu.shuffles import next_power_of_two, part_of
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, vectors_of
 from fissile.targets.cpu.window import image_axes
@@ -26,7 +27,8 @@ def integer_bilinear(context: Context[IntegerBilinear]) -> Iterator[Offer]:
     (x,), op, machine = context.types, context.op, context.machine
     if [axis is not None for axis in op.axes] != [False, False, True, True]:
         return
-    wide = FLOAT32 if not op.fixed_point else INT32 if x.dtype.itemsize == 1 else INT64
+    whole = INT32 if x.dtype.itemsize == 1 else INT64
+    wide = whole if op.fixed_point else FLOAT32
     lanes, channels = machine.lanes_of(wide), x.shape[1]
     block = lanes * (4 if machine.registers > 16 else 2)
     vectors = context.result.size // max(channels, 1) * -(-channels // lanes)
@@ -93,16 +95,19 @@ class Bilinear(Kernel):
                         variable.value = corner
             cursor = self.epilogue.at(frame, n, c, y, x)
             blends = [self._blend([corner.value for corner in own], weights) for own in held]
-            limits = np.iinfo(source.dtype)
-            if source.dtype.itemsize > 1:
-                for (first, count), blend in zip(parts, blends, strict=True):
-                    inside = minimum(maximum(blend, int(limits.min)), int(limits.max))
-                    cursor.store(inside.to(source.dtype), 1, count, {1: first})
-                continue
-            ends = Saturation(source.dtype, 0, int(limits.min), int(limits.max))
-            lanes = self.lanes << (len(parts) - 1).bit_length()
-            packed = part_of(ends.narrow((blends * 4)[:4]), 0, lanes)
-            cursor.store(packed, 1, sum(count for _, count in parts))
+            self._store(cursor, blends, parts, source.dtype)
+
+    def _store(
+        self, cursor: Cursor, blends: list[Val], parts: Sequence[tuple[int, int]], dtype: DType
+    ) -> None:
+        low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        if dtype.itemsize > 1:
+            for (first, count), blend in zip(parts, blends, strict=True):
+                cursor.store(minimum(maximum(blend, low), high).to(dtype), 1, count, {1: first})
+            return
+        packed = Saturation(dtype, 0, low, high).narrow((blends * 4)[:4])
+        lanes = self.lanes * next_power_of_two(len(parts))
+        cursor.store(part_of(packed, 0, lanes), 1, sum(count for _, count in parts))
 
     def _blend(self, corners: Sequence[Val], weights: Sequence[Val]) -> Val:
         left, right = weights

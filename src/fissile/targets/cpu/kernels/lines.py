@@ -30,6 +30,7 @@ from fissile.targets.cpu.nest import (
     walk,
 )
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import padded
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
@@ -89,14 +90,14 @@ def argsort(context: Context[ArgSort]) -> Iterator[Offer]:
             HeapSort(op.axis, op.descending, context.epilogue),
             cycles=20 + 4 * x.size + 30 * context.result.size * op.count.bit_length(),
             granule=tuple(int(axis != op.axis) for axis in range(x.rank)),
-            scratch=-(-op.count // 8) * 64,
+            scratch=padded(8 * op.count, 64),
             in_place=context.epilogue_operands,
         )
 
 
 @dataclass(frozen=True)
 class HeapSort(Kernel):
-    """A heap in scratch holds the best indices so far, with the one that sorts last on top."""
+    """A heap in scratch holds the best indices so far, and is then emptied from the last on."""
 
     axis: int
     descending: bool
@@ -104,32 +105,59 @@ class HeapSort(Kernel):
 
     def emit(self, frame: Frame) -> None:
         code = frame.code
-        heap = frame.scratch.to(code.word)
+        slots = frame.scratch.to(code.word)
         for part in unwrapped(frame):
             line, outer, start = _others(part, self.epilogue, self.axis)
             count, extent = line.size, part.input(0).shape[self.axis]
             for pointers in walk(outer, start):
-                keys = (pointers[-1], line.strides[-1])
-                for i in code.loop(count):
-                    heap[i] = code.index(i)
-                for i in code.loop(count // 2):
-                    self._sink(heap, keys, heap[count // 2 - 1 - i], count // 2 - 1 - i, count)
-                for i in code.loop(count, extent):
-                    with code.when(self._precedes(keys, code.index(i), heap[0])):
-                        self._sink(heap, keys, code.index(i), 0, count)
+                heap = _Heap(slots, pointers[-1], line.strides[-1], self.descending)
+                heap.keep_best(count, extent)
                 for i in code.loop(count):
                     last = count - 1 - i
-                    finish(
-                        self.epilogue,
-                        heap[0].to(INT64),
-                        moved(pointers, line, last),
-                        line.strides,
-                        1,
-                    )
-                    self._sink(heap, keys, heap[last], 0, last)
+                    index = slots[0].to(INT64)
+                    finish(self.epilogue, index, moved(pointers, line, last), line.strides, 1)
+                    heap.sink(slots[last], 0, last)
 
-    def _precedes(self, keys: tuple[Pointer, Int], i: Val, j: Val) -> Val:
-        a, b = (keys[0][times(index, keys[1])] for index in (i, j))
+
+@dataclass(frozen=True)
+class _Heap:
+    """Indices into a line of keys, with the one that sorts last on top."""
+
+    slots: Pointer
+    keys: Pointer
+    stride: Int
+    descending: bool
+
+    def keep_best(self, count: Int, extent: Int) -> None:
+        """Fills the heap with the `count` that sort first, of `extent`."""
+        code, slots = self.slots.code, self.slots
+        for i in code.loop(count):
+            slots[i] = code.index(i)
+        for i in code.loop(count // 2):
+            self.sink(slots[count // 2 - 1 - i], count // 2 - 1 - i, count)
+        for i in code.loop(count, extent):
+            with code.when(self._precedes(code.index(i), slots[0])):
+                self.sink(code.index(i), 0, count)
+
+    def sink(self, index: Val, start: Int, size: Int) -> None:
+        """Puts `index` at `start`, or as far below as it belongs."""
+        code, slots = self.slots.code, self.slots
+        hole, limit = code.counter(start), code.counter(size)
+        with code.repeat_while(lambda: 2 * hole.value + 1 < limit.value):
+            left = 2 * hole.value + 1
+            right = minimum(left + 1, size - 1)
+            child = select(self._precedes(slots[left], slots[right]), right, left)
+            for rises in code.either(self._precedes(index, slots[child])):
+                if rises:
+                    slots[hole.value] = slots[child]
+                    hole.value = child
+                else:
+                    limit.value = code.index(0)
+        slots[hole.value] = index
+
+    def _precedes(self, i: Val, j: Val) -> Val:
+        """NaN counts as the greatest key, and equal keys keep their order."""
+        a, b = (self.keys[times(index, self.stride)] for index in (i, j))
         if self.descending:
             a, b = b, a
 
@@ -137,21 +165,3 @@ class HeapSort(Kernel):
             return (x < y) | (x.equals(x) & y.differs(y))
 
         return less(a, b) | (~less(b, a) & (i < j))
-
-    def _sink(
-        self, heap: Pointer, keys: tuple[Pointer, Int], index: Val, start: Int, size: Int
-    ) -> None:
-        """Puts `index` at `start`, or as far below as it belongs."""
-        code = heap.code
-        hole, limit = code.counter(start), code.counter(size)
-        with code.repeat_while(lambda: 2 * hole.value + 1 < limit.value):
-            left = 2 * hole.value + 1
-            right = minimum(left + 1, size - 1)
-            child = select(self._precedes(keys, heap[left], heap[right]), right, left)
-            for rises in code.either(self._precedes(keys, index, heap[child])):
-                if rises:
-                    heap[hole.value] = heap[child]
-                    hole.value = child
-                else:
-                    limit.value = code.index(0)
-        heap[hole.value] = index

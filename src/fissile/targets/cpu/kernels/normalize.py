@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fissile.ir.types import FLOAT32
@@ -15,7 +15,7 @@ from fissile.targets.cpu.dsl import Int, Val, maximum
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.fold import Fibres, Spot, fibres
 from fissile.targets.cpu.frame import Frame, Kernel
-from fissile.targets.cpu.nest import axes_of, corner, known, results, unwrapped
+from fissile.targets.cpu.nest import axes_of, corner, known, long_axes, results, unwrapped
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
@@ -40,7 +40,7 @@ def _offer(
     (x,), lanes = context.types, context.machine.lanes
     if x.dtype != FLOAT32:
         return
-    innermost = [axis for axis in x.order if x.shape[axis] > 1][-1:]
+    innermost = long_axes(x)[-1:]
     groups = math.prod(n for axis, n in enumerate(x.shape) if axis not in code.axes)
     yield Offer(
         name,
@@ -111,25 +111,16 @@ class Standardise(_Groups):
     centre: bool
 
     def _group(self, some: Fibres, count: Val) -> None:
-        zero = count.like(0)
-        if not self.centre:
-            squares = some.total(zero, lambda spot: (x := spot.load()) * x)
-            scales = [self._scale(total / count) for total in squares]
-            for spot in some.spots():
-                spot.finish(self.epilogue, spot.load() * scales[spot.group])
-            return
+        element = self._centred(some, count) if self.centre else Spot.load
+        squares = some.total(count.like(0), lambda spot: (x := element(spot)) * x)
+        scales = [1 / maths.sqrt(total / count + self.epsilon) for total in squares]
+        for spot in some.spots():
+            spot.finish(self.epilogue, element(spot) * scales[spot.group])
+
+    def _centred(self, some: Fibres, count: Val) -> Callable[[Spot], Val]:
+        """Finds the means, and gives what loads an element less its group's."""
         # Measured from one of the group's own elements, a mean far from 0 costs no accuracy.
         origins = [spot.load().splat(some.lanes) for spot in some.results()]
-        sums = some.total(zero, lambda spot: spot.load() - origins[spot.group])
+        sums = some.total(count.like(0), lambda spot: spot.load() - origins[spot.group])
         means = [total / count for total in sums]
-
-        def centred(spot: Spot) -> Val:
-            return spot.load() - origins[spot.group] - means[spot.group]
-
-        squares = some.total(zero, lambda spot: (x := centred(spot)) * x)
-        scales = [self._scale(total / count) for total in squares]
-        for spot in some.spots():
-            spot.finish(self.epilogue, centred(spot) * scales[spot.group])
-
-    def _scale(self, variance: Val) -> Val:
-        return 1 / maths.sqrt(variance + self.epsilon)
+        return lambda spot: spot.load() - origins[spot.group] - means[spot.group]

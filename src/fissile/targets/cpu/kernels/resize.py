@@ -15,10 +15,10 @@ from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, multiply_add
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel
 from fissile.targets.cpu.moves import can_move, memory_order, move_cycles, positions
-from fissile.targets.cpu.nest import lanes_for, strips, times, unwrapped
+from fissile.targets.cpu.nest import lanes_for, long_axes, strips, times, unwrapped
+from fissile.targets.cpu.shuffles import can_permute, next_power_of_two, permuted
 from fissile.targets.cpu.sweep import short_axes
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.transpose import can_permute, permuted
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
 
@@ -33,7 +33,7 @@ def resize(context: Context[Resize]) -> Iterator[Offer]:
     if not can_move(context) or (any(blends) and x.dtype != FLOAT32) or x.rank == 0:
         return
     taps = tuple(0 if axis is None else axis.taps[0].shape[1] for axis in axes)
-    innermost = [axis for axis in result.order if result.shape[axis] > 1][-1:]
+    innermost = long_axes(result)[-1:]
     close = tuple(axis is not None and _is_close(axis, context.machine.lanes) for axis in axes)
     gathers = any(taps[axis] and not close[axis] for axis in innermost)
     per_tap = 1.5 * context.machine.lanes if gathers else 1
@@ -76,6 +76,15 @@ class _Tap(NamedTuple):
     """For each lane, if vectors run along a resized axis."""
     reach: Val | None = None
     """How many elements from `source` on hold all the lanes, if one vector does."""
+
+
+class _Vector(NamedTuple):
+    """Outputs that lie along one axis, from `at` on."""
+
+    axis: int
+    at: Sequence[Int]
+    lanes: int
+    filled: Int
 
 
 @dataclass(frozen=True)
@@ -150,41 +159,48 @@ class Resample(Kernel):
 
     def _line(self, frame: Frame, axis: int, at: list[Int], taps: list[_Tap]) -> None:
         code, x, span = frame.code, frame.input(0), frame.region[axis]
-        is_resized, stride = bool(self.taps[axis]), x.strides[axis]
-        lanes = lanes_for(frame.machine, [x.dtype, INT32] if is_resized else [x.dtype])
+        lanes = lanes_for(frame.machine, [x.dtype, INT32] if self.taps[axis] else [x.dtype])
         if isinstance(span.size, int):
-            lanes = min(lanes, 1 << (span.size - 1).bit_length())
-        looped = [] if self._is_unrolled else [a for a, n in enumerate(self.taps) if n]
+            lanes = min(lanes, next_power_of_two(span.size))
         for ((first, filled),) in strips(code, span.size, lanes):
             at[axis] = span.start + first
-
-            def value(tap: _Tap, filled: Int = filled) -> Val:
-                if tap.offsets is not None and tap.reach is not None:
-                    return permuted(tap.source.load(lanes, tap.reach), tap.offsets)
-                if tap.offsets is not None:
-                    return tap.source.gather(tap.offsets, tap.source.mask(lanes, filled))
-                along = 0 if is_resized else times(at[axis], stride)
-                return (tap.source + along).load(lanes, filled, stride)
-
-            def each(found: list[_Tap], axes: list[int], filled: Int = filled) -> Iterator[_Tap]:
-                if not axes:
-                    yield from found
-                    return
-                vector = (lanes, filled) if axes[0] == axis else (1, 1)
-                for number in code.loop(self.taps[axes[0]]):
-                    more = self._spread(frame, found, axes[0], at[axes[0]], [number], *vector)
-                    yield from each(more, axes[1:])
-
-            here = taps
-            if is_resized and not looped:
-                which = range(self.taps[axis])
-                here = self._spread(frame, taps, axis, at[axis], which, lanes, filled)
-            if any(self.blends):
-                total = Variable(code.constant(0, FLOAT32, lanes))
-                for tap in each(here, looped):
-                    assert tap.weight is not None
-                    total.value = multiply_add(value(tap), tap.weight, total.value)
-                result = total.value
-            else:
-                result = value(here[0])
+            vector = _Vector(axis, at, lanes, filled)
+            result = self._sample(frame, vector, taps)
             self.epilogue.at(frame, *at).store(result, axis, filled)
+
+    def _sample(self, frame: Frame, vector: _Vector, taps: list[_Tap]) -> Val:
+        axis, at, lanes, filled = vector
+        looped = [] if self._is_unrolled else [a for a, count in enumerate(self.taps) if count]
+        if self.taps[axis] and not looped:
+            which = range(self.taps[axis])
+            taps = self._spread(frame, taps, axis, at[axis], which, lanes, filled)
+        if not any(self.blends):
+            return self._load(frame, vector, taps[0])
+        total = Variable(frame.code.constant(0, FLOAT32, lanes))
+        for tap in self._each_tap(frame, vector, taps, looped):
+            assert tap.weight is not None
+            total.value = multiply_add(self._load(frame, vector, tap), tap.weight, total.value)
+        return total.value
+
+    def _each_tap(
+        self, frame: Frame, vector: _Vector, taps: list[_Tap], looped: Sequence[int]
+    ) -> Iterator[_Tap]:
+        """Loops over the taps of these axes, and yields each of `taps` combined with them."""
+        if not looped:
+            yield from taps
+            return
+        axis, *others = looped
+        lanes, filled = (vector.lanes, vector.filled) if axis == vector.axis else (1, 1)
+        for number in frame.code.loop(self.taps[axis]):
+            more = self._spread(frame, taps, axis, vector.at[axis], [number], lanes, filled)
+            yield from self._each_tap(frame, vector, more, others)
+
+    def _load(self, frame: Frame, vector: _Vector, tap: _Tap) -> Val:
+        axis, at, lanes, filled = vector
+        if tap.offsets is None:
+            stride = frame.input(0).strides[axis]
+            along = 0 if self.taps[axis] else times(at[axis], stride)
+            return (tap.source + along).load(lanes, filled, stride)
+        if tap.reach is not None:
+            return permuted(tap.source.load(lanes, tap.reach), tap.offsets)
+        return tap.source.gather(tap.offsets, tap.source.mask(lanes, filled))
