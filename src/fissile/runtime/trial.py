@@ -19,9 +19,8 @@ from fissile.runtime.loader import Loader
 from fissile.targets.cpu.dsl import Code, Pointer, Val
 from fissile.targets.cpu.integer.dot import Dot, Instruction
 from fissile.targets.cpu.integer.lookup import lookup
-from fissile.targets.cpu.integer.requantize import Finish
 from fissile.targets.cpu.integer.saturation import Saturation
-from fissile.targets.cpu.integer.scaling import choose_scaling
+from fissile.targets.cpu.integer.scaling import choose_scaling, scaled_sums
 from fissile.targets.cpu.machine import Machine
 
 _ROUNDS = 256
@@ -79,6 +78,7 @@ def _results(data: Pointer, machine: Machine) -> Iterator[Val]:
     for ends in (Saturation(INT8, 5, -128, 100), Saturation(UINT8, 0, 0, 255)):
         chosen = choose_scaling(values, ends, code.machine, lambda: np.array([[-1], [1]]) << 30)
         assert chosen is not None
-        numbers = [code.constant(row.view(INT32)[0], INT32, lanes) for row in chosen[1]]
-        steps = Finish(2, None, chosen[0], ends).steps(sums >> 15, numbers)
+        scaling, rows = chosen
+        numbers = [code.constant(row.view(INT32)[0], INT32, lanes) for row in rows]
+        steps = scaled_sums(scaling, sums >> 15, numbers, ends.keeps_sign)
         yield ends.narrow([steps, sums >> 1, sums >> 16, sums >> 23])

@@ -68,11 +68,11 @@ class Products(Kernel):
     tile: Tile
     dot: Dot
     finish: Finish
-    joins: bool
+    joins: bool = False
     """Whether a row of the window is one line, so that few channels still fill their groups."""
-    excess: int
+    excess: int = 0
     """What each stored weight lacks."""
-    panels_outermost: bool
+    panels_outermost: bool = False
 
     @property
     def line(self) -> int:

@@ -17,9 +17,9 @@ from fissile.ops.conv import Convolution
 from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, select
 from fissile.targets.cpu.frame import Frame, Kernel, View
 from fissile.targets.cpu.integer.dot import Dot, Instruction, Ready
-from fissile.targets.cpu.integer.requantize import BATCH, Finish, Piece, finishing
+from fissile.targets.cpu.integer.layer import Layer, can_pack, is_depthwise
+from fissile.targets.cpu.integer.requantize import BATCH, Finish, Piece
 from fissile.targets.cpu.integer.saturation import weave
-from fissile.targets.cpu.kernels.integer_conv import can_pack, is_depthwise
 from fissile.targets.cpu.shuffles import joined, unpacked
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, runs
@@ -31,13 +31,13 @@ from fissile.targets.registry import kernel
 @kernel(CPU, Convolution, priority=2)
 def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
     (x, w), op, machine = context.types, context.op, context.machine
-    if x.rank > 4 or not can_pack(context, op.input_zero) or not is_depthwise(context):
+    if x.rank > 4 or not can_pack(context) or not is_depthwise(context):
         return
     rows, columns = slides(op, w.shape[2:])
     dot = Dot.choose(machine, x.dtype, w.dtype)
     weights = context.node.inputs[1].array.reshape(-1, rows.size, columns.size)
     centred = weights.astype(INT64) - op.weight_zero
-    ending = finishing(context, 1, lambda: centred.reshape(len(centred), -1))
+    ending = Layer.of_convolution(context).finishing()
     terms, held = _terms(centred, dot), max(machine.registers * 3 // 4, BATCH)
     if dot.instruction is Instruction.MADD:
         held = machine.registers // 2
@@ -137,9 +137,8 @@ class Depthwise(Kernel):
         """[channel, ...] as [vector, lane, ...]"""
         lanes, order = self.dot.lanes, np.arange(self.padded)
         if self.wide:
-            order[: self.wide] = (
-                order[: self.wide].reshape(-1, self.block)[:, np.argsort(weave(lanes))].ravel()
-            )
+            woven = order[: self.wide].reshape(-1, self.block)[:, np.argsort(weave(lanes))]
+            order[: self.wide] = woven.ravel()
         grown = np.pad(array, [(0, self.padded - self.channels), *[(0, 0)] * (array.ndim - 1)])
         return grown[order].reshape(-1, lanes, *array.shape[1:])
 
@@ -214,6 +213,7 @@ class Depthwise(Kernel):
 
         def row(tap: Int) -> _Row:
             index = y * slide.stride - slide.before + tap * slide.dilation
+            # A known tap is tested only at an edge where it can meet the padding.
             reach = tap * slide.dilation
             outside: Bool = False
             if not isinstance(reach, int) or reach < slide.before:
@@ -236,11 +236,8 @@ class Depthwise(Kernel):
             return [rows[0]]
         if not woven:
             stack = dot.flipped(joined([*rows, *[rows[-1]] * (4 - len(rows))]))
-            return [
-                stack.shuffle(
-                    [min(r, len(rows) - 1) * lanes + i for i in range(lanes) for r in range(4)]
-                )
-            ]
+            picks = [min(r, len(rows) - 1) * lanes + i for i in range(lanes) for r in range(4)]
+            return [stack.shuffle(picks)]
         rows = [dot.flipped(row) for row in rows]
         pairs = [unpacked(rows[i], rows[min(i + 1, len(rows) - 1)]) for i in range(0, len(rows), 2)]
         halves = zip(pairs[0], pairs[-1], strict=True)

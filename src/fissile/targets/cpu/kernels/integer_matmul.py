@@ -12,9 +12,10 @@ from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.integer.dot import Dot, holds, is_narrow
+from fissile.targets.cpu.integer.layer import Layer, can_pack
 from fissile.targets.cpu.integer.products import Products
 from fissile.targets.cpu.integer.requantize import Finish
-from fissile.targets.cpu.kernels.integer_conv import Layer, can_pack
+from fissile.targets.cpu.kernels.integer_conv import products_offer
 from fissile.targets.cpu.moves import positions
 from fissile.targets.cpu.nest import known, strips, times, unwrapped
 from fissile.targets.cpu.shuffles import joined
@@ -30,19 +31,14 @@ def integer_matmul(context: Context[MatMul]) -> Iterator[Offer]:
     (a, b), result, op, machine = context.types, context.result, context.op, context.machine
     if not is_narrow(a.dtype, b.dtype):
         return
-    (depth, columns), last = b.shape[-2:], result.rank - 1
+    depth, last = b.shape[-2], result.rank - 1
     batch = last - 2 if last > 1 else None
     if batch is not None and context.fixed:
         batch = max(range(last - 1), key=result.shape.__getitem__)
-    leading, axes = (
-        [int(axis == batch) for axis in range(last - 1)],
-        Axes(batch, last - 1, None, last),
-    )
-    if can_pack(context, op.input_zero) and prod(b.shape[:-2]) == 1:
-        shape = (1, columns, depth, 1, 1)
-        zeros = op.input_zero, op.weight_zero
-        layer = Layer(Slide(), Slide(), shape, *zeros, lambda w: w.swapaxes(-1, -2).reshape(shape))
-        offer, code = layer.offer(context, last, result.shape[-2])
+    leading = [int(axis == batch) for axis in range(last - 1)]
+    axes = Axes(batch, rows=last - 1, channels=last)
+    if can_pack(context) and prod(b.shape[:-2]) == 1:
+        offer, code = products_offer(Layer.of_matmul(context))
         name, granule = offer.name.replace("pointwise", "matmul"), code.tile.channels
         yield replace(
             offer, name=name, code=Packed(code), granule=(*leading, 1, granule), axes=axes
@@ -71,9 +67,7 @@ def _repacking(context: Context[MatMul]) -> Offer | None:
     tile = choose_tile(replace(machine, registers=dot.registers(machine)), columns, rows)
     excess = 128 * (b.dtype == UINT8) - context.op.weight_zero
     finish = Finish(context.arity, context.epilogue.body)
-    products = Products(
-        Slide(), Slide(), depth, columns, 1, tile, dot, finish, False, excess, False
-    )
+    products = Products(Slide(), Slide(), depth, columns, 1, tile, dot, finish, excess=excess)
     vectors, matrices = -(-columns // dot.lanes), result.size // (rows * columns)
     each = products.steps * (tile.step_cycles(rows, columns) * dot.effort + columns)
     return Offer(
@@ -139,10 +133,8 @@ class Repacked(Kernel):
     def _pack(self, right: View, first: int, filled: int, panel: Pointer, width: int) -> Val:
         """Writes one vector of each row of the panel, and gives what its sums start from."""
         code, dot, depth = panel.code, self.products.dot, self.products.depth
-        total, ones = (
-            Variable(code.constant(0, INT32, dot.lanes)),
-            code.constant(1, dot.elements, 4 * dot.lanes),
-        )
+        total = Variable(code.constant(0, INT32, dot.lanes))
+        ones = code.constant(1, dot.elements, 4 * dot.lanes)
         for step, start, repeated in _groups(code, depth):
             corner, (_, across, _, down) = right.at(0, first, 0, start), right.strides
             if known(down, 1):

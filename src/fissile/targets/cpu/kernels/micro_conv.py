@@ -6,51 +6,43 @@ windows copied into scratch, padding included, and one short loop serves every k
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
-from fissile.ir.op import Op
-from fissile.ir.types import INT8, INT16, INT32, INT64, UINT8, Array, DType, Shape
+from fissile.ir.types import INT8, INT16, INT32, INT64, UINT8, Array
 from fissile.ops.conv import Conv
 from fissile.ops.matmul import MatMul
-from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, Val, Variable, minimum, select
-from fissile.targets.cpu.epilogue import Cursor
-from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, minimum, select
+from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.integer import micro
-from fissile.targets.cpu.integer.dot import holds
-from fissile.targets.cpu.integer.requantize import Finish, Finishing, finishing
+from fissile.targets.cpu.integer.layer import Layer
+from fissile.targets.cpu.integer.micro_layer import (
+    aligned_words,
+    channel_table,
+    finished,
+    takes_bytes,
+    window_taps,
+    zero_line,
+)
+from fissile.targets.cpu.integer.requantize import Finish
 from fissile.targets.cpu.kernels.integer_matmul import Packed
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, vectors_of
-from fissile.targets.cpu.window import Slide, as_image, image_axes, slides
-from fissile.targets.offer import Axes, Offer, Weights
+from fissile.targets.cpu.window import Slide, as_image, image_axes
+from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel
 
 _UNROLLED = 4
 
 
-def takes_bytes(context: Context[Conv | MatMul]) -> bool:
-    (x, w), op = context.types, context.op
-    return (
-        context.machine.is_cortex_m
-        and {x.dtype, w.dtype} <= {INT8, UINT8}
-        and context.is_constant(1)
-        and w.size > 0
-        and holds(x.dtype, op.input_zero)
-        and holds(w.dtype, op.weight_zero)
-    )
-
-
 @kernel(CPU, Conv, priority=4)
 def convolution(context: Context[Conv]) -> Iterator[Offer]:
-    (x, w), op = context.types, context.op
+    x = context.types[0]
     if takes_bytes(context) and x.rank <= 4:
-        rows, columns = slides(op, w.shape[2:])
-        shape = (op.groups, w.shape[0] // op.groups, w.shape[1], rows.size, columns.size)
-        offer, _ = _offer(context, 1, (rows, columns), shape, lambda w: w.reshape(shape))
+        offer, _ = _offer(Layer.of_convolution(context))
         yield replace(offer, granule=(1, 0, *[1] * (x.rank - 2)), axes=image_axes(x.rank))
 
 
@@ -58,35 +50,31 @@ def convolution(context: Context[Conv]) -> Iterator[Offer]:
 def matmul(context: Context[MatMul]) -> Iterator[Offer]:
     w = context.types[1]
     if takes_bytes(context) and prod(w.shape[:-2]) == 1:
-        shape, last = (1, w.shape[-1], w.shape[-2], 1, 1), w.rank - 1
-        offer, code = _offer(
-            context, last, (Slide(), Slide()), shape, lambda w: w.swapaxes(-1, -2).reshape(shape)
-        )
+        last = w.rank - 1
+        offer, code = _offer(Layer.of_matmul(context))
         granule = (*[0] * (last - 1), 1, 0)
         yield replace(offer, code=Packed(code), granule=granule, axes=Axes(rows=last - 1))
 
 
-def _offer(
-    context: Context[Conv | MatMul],
-    axis: int,
-    window: tuple[Slide, Slide],
-    shape: Shape,
-    arrange: Callable[[Array], Array],
-) -> tuple[Offer, Patches]:
-    """`arrange` gives the weights `shape`: groups, filters in each, depth, rows and columns."""
+def _offer(layer: Layer) -> tuple[Offer, Patches]:
+    """The granule is left to set."""
+    context, ending = layer.context, layer.finishing()
     (x, w), op, result = context.types, context.op, context.result
-    groups, filters, depth, *_ = shape
-    rows = arrange(context.node.inputs[1].array).reshape(groups * filters, -1)
-    ending = finishing(context, axis, lambda: rows.astype(INT32) - op.weight_zero)
+    groups, filters, depth = layer.groups, layer.filters, layer.depth
     helium = micro.has_helium(context.machine)
-    is_lone = context.fixed and result.shape[-1 if axis < result.rank - 1 else -2] == 1
-    pixels, channels, step = (1, 4, 16) if helium else (1, 4, 4) if is_lone else (2, 2, 4)
+    if helium:
+        pixels, channels, step = 1, 4, 16
+    elif context.fixed and layer.width == 1:
+        pixels, channels, step = 1, 4, 4
+    else:
+        pixels, channels, step = 2, 2, 4
     x_offset, w_offset = (128 * (t.dtype == UINT8) for t in (x, w))
     excess = w_offset - op.weight_zero
+    window = layer.rows, layer.columns
     code = Patches(*window, depth, filters, groups, pixels, channels, step, excess, ending.finish)
 
     def signed(weights: Array) -> Array:
-        flat = arrange(weights).transpose(0, 1, 3, 4, 2).reshape(groups, filters, -1)
+        flat = layer.arranged(weights).transpose(0, 1, 3, 4, 2).reshape(groups, filters, -1)
         return (flat.astype(INT16) - w_offset).astype(INT8)
 
     def panels(weights: Array) -> Array:
@@ -98,7 +86,7 @@ def _offer(
         totals = signed(weights).sum(axis=2, dtype=INT64) + excess * code.size
         return np.asarray(totals * (x_offset - op.input_zero))
 
-    form = ("patches", axis, shape, channels, step)
+    form = ("patches", layer.channel_axis, layer.shape, channels, step)
     nbytes = groups * padded(filters, channels) * code.room
     products = result.size * code.room * (0.2 if helium else 1.5)
     offer = Offer(
@@ -118,71 +106,6 @@ def _offer(
     return offer, code
 
 
-def channel_table(
-    context: Context[Op], ending: Finishing, shape: Shape, corrections: Callable[[Array], Array]
-) -> Weights:
-    """int32 [group, block, field, channel]: what sums start from, and then how they are scaled.
-
-    `shape` is the groups, the channels in each, and those in a block.
-    """
-    (groups, channels, block), fields = shape, 1 + len(ending.numbers)
-
-    def pack(weights: Array) -> Array:
-        starts = (ending.bias + corrections(weights).ravel()).astype(INT32)
-        table = np.concatenate([starts[None], ending.numbers]).reshape(fields, groups, channels)
-        table = np.pad(table, ((0, 0), (0, 0), (0, -channels % block)))
-        return table.reshape(fields, -1, block).swapaxes(0, 1)
-
-    form = ("channels", context.op, context.types[0].dtype, shape, ending.key)
-    return context.pack(1, form, 4 * fields * groups * padded(channels, block), pack)
-
-
-def zero_line(dtype: DType, zero: int, length: int) -> Weights:
-    """What a pixel of padding reads."""
-    return Weights(("zeros", dtype, zero, length), length, lambda: np.full(length, zero, dtype))
-
-
-def aligned_words(at: Pointer, lanes: int) -> Val:
-    """Helium loads these from further offsets than bytes."""
-    like = at.code.constant(0, INT32, lanes)
-    return at.code.value(INT32, lanes, f"load {like.type}, {at}, align 4")
-
-
-def output_cursor(frame: Frame, finish: Finish, at: Sequence[Int]) -> Cursor:
-    views = [frame.output, *(view or frame.output for view in frame.views[finish.arity :])]
-    return Cursor(finish.rest, views, [view.at(*at) for view in views])
-
-
-def finished(finish: Finish, sums: Val, table: Pointer, block: int) -> Val:
-    """What the rest of the epilogue starts from. `table` points at these channels' first field."""
-    if (limits := finish.saturation) is None:
-        return sums
-    numbers = [aligned_words(table + (1 + i) * block, sums.lanes) for i in range(finish.fields)]
-    steps = finish.steps(sums, numbers)
-    stored = (steps + limits.zero).intrinsic("smax", limits.low).intrinsic("smin", limits.high)
-    return stored.to(limits.dtype)
-
-
-def window_taps(
-    code: Code, source: View, window: tuple[Slide, Slide], at: Sequence[Int], zeros: Pointer
-) -> Iterator[tuple[Int, Pointer, Bool]]:
-    """Loops over a pixel's window. Yields each tap's number, its channels, and if it is padding."""
-
-    def taps(slide: Slide, axis: int) -> Iterator[tuple[Int, Int, Bool]]:
-        for tap in code.loop(slide.size):
-            index = at[axis] * slide.stride - slide.before + tap * slide.dilation
-            # As an unsigned number, a negative index is beyond the end too.
-            unsigned = code.index(index).to(np.dtype(f"u{code.word.itemsize}"))
-            extent = code.index(source.shape[axis]).to(unsigned.dtype)
-            yield tap, index, bool(slide.before or slide.after) and unsigned >= extent
-
-    for i, row, above in taps(window[0], 2):
-        line = source.at(at[0], at[1], row, 0)
-        for j, column, beside in taps(window[1], 3):
-            start, outside = line + column * source.strides[3], above | beside
-            yield i * window[1].size + j, start.unless(outside, zeros.to(source.dtype)), outside
-
-
 @dataclass(frozen=True)
 class Patches(Kernel):
     """The weights are a `channel_table`, the panels, and a `zero_line`."""
@@ -194,8 +117,9 @@ class Patches(Kernel):
     groups: int
     pixels: int
     channels: int
+    """With `pixels`, the size of a tile."""
     step: int
-    """A tile's size, and the bytes that it takes from each patch at a time."""
+    """How many bytes a tile takes from each patch at a time."""
     excess: int
     """What each stored weight lacks."""
     finish: Finish
@@ -266,7 +190,7 @@ class Patches(Kernel):
         table = frame.weights[0].to(INT32) + skipped * (1 + self.finish.fields)
         sums = [[Variable(table[j] + extra) for j in range(filled[1])] for extra in extras]
         self._add_products(frame, frame.weights[1] + skipped * self.room, sums)
-        cursor = output_cursor(frame, self.finish, (n, group * self.filters + c, y, x))
+        cursor = self.finish.cursor(frame, (n, group * self.filters + c, y, x))
         for i, totals in enumerate(sums):
             with code.when(i == 0 or i < filled[0]):
                 for first, count in vectors_of(filled[1], lanes):
@@ -281,9 +205,8 @@ class Patches(Kernel):
     ) -> None:
         """Pointers advance by themselves, since an index would take one register too many."""
         patch, row, words = Variable(frame.scratch), Variable(panel), self.step // 4
-        for times, steps in zip(
-            divmod(self.room // self.step, _UNROLLED), (_UNROLLED, 1), strict=True
-        ):
+        whole, rest = divmod(self.room // self.step, _UNROLLED)
+        for times, steps in ((whole, _UNROLLED), (rest, 1)):
             for _ in frame.code.loop(times):
                 for _ in range(steps):
                     patches = (patch.value + i * self.room for i in range(self.pixels))

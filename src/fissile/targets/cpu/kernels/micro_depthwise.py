@@ -16,16 +16,16 @@ from fissile.ops.conv import Conv
 from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, select
 from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.integer import micro
-from fissile.targets.cpu.integer.requantize import Finish, finishing
-from fissile.targets.cpu.kernels.micro_conv import (
+from fissile.targets.cpu.integer.layer import Layer, is_depthwise
+from fissile.targets.cpu.integer.micro_layer import (
     aligned_words,
     channel_table,
     finished,
-    output_cursor,
     takes_bytes,
     window_taps,
     zero_line,
 )
+from fissile.targets.cpu.integer.requantize import Finish
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import blocks, padded, vectors_of
 from fissile.targets.cpu.window import Slide, as_image, image_axes, slides
@@ -38,11 +38,10 @@ _UNROLLED_TAPS = 5
 @kernel(CPU, Conv, priority=5)
 def depthwise(context: Context[Conv]) -> Iterator[Offer]:
     (x, w), op = context.types, context.op
-    if not (takes_bytes(context) and x.rank <= 4 and op.groups == w.shape[0] == x.shape[1] > 1):
+    if not (takes_bytes(context) and x.rank <= 4 and is_depthwise(context)):
         return
     channels, taps = op.groups, prod(w.shape[2:])
-    rows = context.node.inputs[1].array.reshape(channels, taps)
-    ending = finishing(context, 1, lambda: rows.astype(INT32) - op.weight_zero)
+    ending = Layer.of_convolution(context).finishing()
     helium = micro.has_helium(context.machine)
     block = min(padded(channels, 4), 16 if channels % 16 == 0 else 8) if helium else 4
 
@@ -106,7 +105,7 @@ class Taps(Kernel):
             for tap in (first + offset for offset in range(stretch)):
                 start = code.pointer(frame.scratch.to(code.word)[tap], frame.input(0).dtype)
                 self._add_tap(frame, start, c, count, panel + tap * self.block, sums)
-        cursor = output_cursor(frame, self.finish, at)
+        cursor = self.finish.cursor(frame, at)
         for total, (first, filled) in zip(sums, parts, strict=True):
             result = finished(self.finish, total.value, table + first, self.block)
             cursor.store(result, 1, filled, {1: first})

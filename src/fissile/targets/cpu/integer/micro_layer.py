@@ -1,0 +1,92 @@
+"""What the kernels for Cortex-M share: their packed tables, and their way over a window."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from fissile.ir.op import Op
+from fissile.ir.types import INT8, INT32, UINT8, Array, DType, Shape
+from fissile.ops.conv import Conv
+from fissile.ops.matmul import MatMul
+from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, Val
+from fissile.targets.cpu.frame import View
+from fissile.targets.cpu.integer.dot import holds
+from fissile.targets.cpu.integer.requantize import Finish, Finishing
+from fissile.targets.cpu.target import Context
+from fissile.targets.cpu.tile import padded
+from fissile.targets.cpu.window import Slide
+from fissile.targets.offer import Weights
+
+
+def takes_bytes(context: Context[Conv | MatMul]) -> bool:
+    (x, w), op = context.types, context.op
+    return (
+        context.machine.is_cortex_m
+        and {x.dtype, w.dtype} <= {INT8, UINT8}
+        and context.is_constant(1)
+        and w.size > 0
+        and holds(x.dtype, op.input_zero)
+        and holds(w.dtype, op.weight_zero)
+    )
+
+
+def channel_table(
+    context: Context[Op], ending: Finishing, shape: Shape, corrections: Callable[[Array], Array]
+) -> Weights:
+    """int32 [group, block, field, channel]: what sums start from, and then how they are scaled.
+
+    `shape` is the groups, the channels in each, and those in a block.
+    """
+    (groups, channels, block), fields = shape, 1 + len(ending.numbers)
+
+    def pack(weights: Array) -> Array:
+        starts = (ending.bias + corrections(weights).ravel()).astype(INT32)
+        table = np.concatenate([starts[None], ending.numbers]).reshape(fields, groups, channels)
+        table = np.pad(table, ((0, 0), (0, 0), (0, -channels % block)))
+        return table.reshape(fields, -1, block).swapaxes(0, 1)
+
+    form = ("channels", context.op, context.types[0].dtype, shape, ending.key)
+    return context.pack(1, form, 4 * fields * groups * padded(channels, block), pack)
+
+
+def zero_line(dtype: DType, zero: int, length: int) -> Weights:
+    """What a pixel of padding reads."""
+    return Weights(("zeros", dtype, zero, length), length, lambda: np.full(length, zero, dtype))
+
+
+def aligned_words(at: Pointer, lanes: int) -> Val:
+    """Helium loads these from further offsets than bytes."""
+    like = at.code.constant(0, INT32, lanes)
+    return at.code.value(INT32, lanes, f"load {like.type}, {at}, align 4")
+
+
+def finished(finish: Finish, sums: Val, table: Pointer, block: int) -> Val:
+    """What the rest of the epilogue starts from. `table` points at these channels' first field."""
+    if (limits := finish.saturation) is None:
+        return sums
+    numbers = [aligned_words(table + (1 + i) * block, sums.lanes) for i in range(finish.fields)]
+    steps = finish.steps(sums, numbers)
+    stored = (steps + limits.zero).intrinsic("smax", limits.low).intrinsic("smin", limits.high)
+    return stored.to(limits.dtype)
+
+
+def window_taps(
+    code: Code, source: View, window: tuple[Slide, Slide], at: Sequence[Int], zeros: Pointer
+) -> Iterator[tuple[Int, Pointer, Bool]]:
+    """Loops over a pixel's window. Yields each tap's number, its channels, and if it is padding."""
+
+    def taps(slide: Slide, axis: int) -> Iterator[tuple[Int, Int, Bool]]:
+        for tap in code.loop(slide.size):
+            index = at[axis] * slide.stride - slide.before + tap * slide.dilation
+            # As an unsigned number, a negative index is beyond the end too.
+            unsigned = code.index(index).to(np.dtype(f"u{code.word.itemsize}"))
+            extent = code.index(source.shape[axis]).to(unsigned.dtype)
+            yield tap, index, bool(slide.before or slide.after) and unsigned >= extent
+
+    for i, row, above in taps(window[0], 2):
+        line = source.at(at[0], at[1], row, 0)
+        for j, column, beside in taps(window[1], 3):
+            start, outside = line + column * source.strides[3], above | beside
+            yield i * window[1].size + j, start.unless(outside, zeros.to(source.dtype)), outside
