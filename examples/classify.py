@@ -103,10 +103,21 @@ def classify(graph, image, labels, memory):
     return probabilities
 
 
+def save(folder, graph, photo, image, labels):
+    """Files to try the `fissile` command on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    fissile.write(graph, folder / "resnet50.onnx")
+    with Image.open(photo) as opened:
+        ImageOps.exif_transpose(opened).convert("RGB").save(folder / "photo.png")
+    np.save(folder / "photo.npy", image)
+    (folder / "labels.txt").write_text("\n".join(labels), encoding="utf-8")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photo", nargs="?", help="by default, the cat that scikit-image ships")
     parser.add_argument("--memory", default="2MiB", help="the second run's budget, or min")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="keep the model and the photo")
     given = parser.parse_args()
     photo = given.photo or distribution("scikit-image").locate_file("skimage/data/chelsea.png")
     image = read_photo(photo)
@@ -117,6 +128,8 @@ def main():
         print(f"cannot download {REPOSITORY} ({type(error).__name__}), so the weights are seeded")
         weights, labels = seeded()
     graph = resnet50(weights)
+    if given.save:
+        save(given.save, graph, photo, image, labels)
     free, fitted = (classify(graph, image, labels, memory) for memory in (None, given.memory))
     print(f"the two answers differ by at most {np.abs(free - fitted).max():.1g}")
 

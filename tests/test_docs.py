@@ -203,9 +203,12 @@ def test_the_python_of_a_page_runs(page, prepare):
     assert all(path.exists() for path in written)
 
 
-@pytest.mark.parametrize(
-    "line", [line for line in command_lines() if not names_a_host(line) and not is_synopsis(line)]
-)
+def suits_stand_ins(line):
+    """None of them is a classifier. `.ci/run` runs the README's line that needs one."""
+    return not (names_a_host(line) or is_synopsis(line) or "--labels" in line)
+
+
+@pytest.mark.parametrize("line", list(filter(suits_stand_ins, command_lines())))
 def test_a_command_runs(line, prepare, capfd):
     written, words = prepare(line), shlex.split(line)[1:]
     briefly = ["--seconds", "0"] if words[0] == "bench" else []

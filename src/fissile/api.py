@@ -76,7 +76,8 @@ def compile(
     """Compiles a model for this machine.
 
     Args:
-        source: A path, the bytes of an ONNX or TFLite file, an `onnx.ModelProto` or a `Graph`.
+        source: The path or bytes of an ONNX or TFLite file, "hf://owner/repo/file.onnx", an
+            `onnx.ModelProto` or a `Graph`.
         shapes: Input shapes by name. Without them, symbolic sizes follow each call.
         threads: By default, the cores that this process may use.
         memory: The arena's budget: bytes, a size such as "96KiB" or "2 GB", or "min".

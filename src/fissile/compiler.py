@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from fissile.errors import BudgetError, UnsupportedError
@@ -111,7 +111,20 @@ def plan(
         # size is compiled in. A refusal's minimum then holds whichever size a model meets first.
         with suppress(BudgetError):
             return make_program(graph, place, resources, options.memory, symbolic, precedents)
-    return make_program(graph, place, resources, options.memory)
+    with blaming_splits(options):
+        return make_program(graph, place, resources, options.memory)
+
+
+@contextmanager
+def blaming_splits(options: Options) -> Iterator[None]:
+    """Adds to a refused budget that the minimum is that of the graph as the user cut it."""
+    try:
+        yield
+    except BudgetError as error:
+        if not options.splits:
+            raise
+        advice = "a split can raise the minimum, so also try without --split"
+        raise BudgetError(f"{error}\n  {advice}", error.minimum) from None
 
 
 def survey(graph: Graph, options: Options, machine: Machine) -> Survey:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from fissile.compiler import transform
+from fissile.compiler import blaming_splits, transform
 from fissile.errors import InputError, UnsupportedError
 from fissile.formats.atomic import write_atomically
 from fissile.ir.graph import Graph, Node
@@ -54,7 +54,8 @@ def rewrite(
         graph = transpose_io(fold_quantization(graph), perm)
     graph = transform(graph, options, LANES, expressible)
     if options.memory is not None:
-        graph = _within(graph, options.memory)
+        with blaming_splits(options):
+            graph = _within(graph, options.memory)
     return replace(graph, io_layout=layout)
 
 

@@ -112,8 +112,17 @@ def test_a_mistake_writes_nothing(cli, hourglass, options, cause):
     assert not list(Path().iterdir())
 
 
-def test_the_model_is_not_overwritten(cli, network):
-    assert "overwrite" in cli("inspect", network, "--html", network, status=2).err
+def test_the_curve_fills_its_width_and_the_page_explains_what_surprises(inspect, hourglass):
+    plan = inspect(hourglass, "--split", "h:1,1")
+    seen = look("""
+      const xs = all(".point").map((point) => point.cx.baseVal.value);
+      return {
+        spread: (Math.max(...xs) - Math.min(...xs)) / all("#curve")[0].clientWidth,
+        larger: !all("#larger")[0].hidden, recomputes: !all("#recomputes")[0].hidden,
+      };""")
+    assert seen["spread"] > 0.6
+    assert seen["larger"] == (plan["after"]["size"] > plan["before"]["size"])
+    assert seen["recomputes"]
 
 
 def test_the_page_shows_the_plan_and_names_stay_text(inspect, network):

@@ -62,10 +62,10 @@ def test_a_mistake_is_a_few_lines_that_name_it(cli, network, arguments, cause):
     ("fault", "status", "said"), [(MemoryError, 2, "--memory"), (KeyboardInterrupt, 130, "interr")]
 )
 def test_running_out_of_memory_or_patience(cli, monkeypatch, fault, status, said):
-    def fail(model):
+    def fail(*arguments):
         raise fault
 
-    monkeypatch.setattr(run, "open_model", fail)
+    monkeypatch.setattr(run, "wants_tiles", fail)
     assert said in cli("run", "model.onnx", status=status).err
 
 
@@ -106,3 +106,22 @@ def test_a_model_on_the_hub(cli, network, monkeypatch):
     assert cli("inspect", "hf://owner/repo/other.onnx", status=2).err.endswith("404\n")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "fissile[hub]" in cli("inspect", "hf://owner/repo/other.onnx", status=2).err
+
+
+def test_ctrl_c_while_the_program_is_imported(monkeypatch, capsys):
+    from fissile.__main__ import main as start
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.__import__", interrupt)
+        status = start()
+    assert (status, capsys.readouterr().err) == (130, "interrupted\n")
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["rewrite", "-o", "cut.onnx"]])
+def test_a_refused_budget_says_that_a_split_can_raise_the_minimum(cli, network, command):
+    tight = (*command, network, "--memory", 1)
+    assert "split" not in cli(*tight, status=2).err
+    assert "without --split" in cli(*tight, "--split", "h:1,1", status=2).err

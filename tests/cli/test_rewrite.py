@@ -30,7 +30,7 @@ def test_transposes_that_cancel_are_counted(cli):
     b = fissile.Builder()
     x = b.transpose(b.input("x", (2, 3, 4)), (1, 2, 0))
     fissile.write(b.build(b.transpose(b.relu(x), (2, 0, 1))), "turns.onnx")
-    assert "2 before, 0 after" in cli("rewrite", "turns.onnx", "-o", "turns.onnx").out
+    assert "2 before, 0 after" in cli("rewrite", "turns.onnx", "-o", "straight.onnx").out
 
 
 def test_a_file_that_disagrees_is_not_kept(cli, network, tmp_path, monkeypatch):

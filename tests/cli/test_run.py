@@ -99,9 +99,9 @@ def test_npy_files_are_the_memory_of_the_run(cli, network, monkeypatch):
     monkeypatch.setattr(outputs, "MAPPED_BYTES", 0)
     monkeypatch.setattr(Dispatcher, "run", spy)
     np.save("x.npy", X)
-    cli("run", network, "x.npy", "-o", "x.npy")
+    cli("run", network, "x.npy", "-o", "y.npy")
     assert [type(array) for array in seen] == [np.memmap] * 2
-    assert_same(np.load("x.npy"), expected)
+    assert_same(np.load("y.npy"), expected)
 
 
 def test_an_interrupted_run_leaves_the_old_file(cli, network, monkeypatch):
@@ -231,3 +231,63 @@ def test_a_misspelt_output_is_not_taken_for_a_file_name(cli, network, tmp_path):
     assert "'features'" in cli("run", network, "x.npy", "-o", "feature=y.npy", status=2).err
     cli("run", network, "x.npy", "-o", "./feature=y.npy")
     assert (tmp_path / "feature=y.npy").exists()
+
+
+@pytest.mark.parametrize("model_type", ["float32", "uint8"])
+@pytest.mark.parametrize("pixel_type", ["float32", "int32"])
+def test_an_image_whose_white_is_unknown_is_refused(cli, model_type, pixel_type):
+    Image.fromarray(np.full((6, 10), 192, pixel_type)).save("deep.tif")
+    said = cli("run", echo((1, 1, 6, 10), model_type), "deep.tif", status=2).err
+    assert "from 192 to 192, so its white is unknown" in said
+
+
+def test_further_pages_are_not_dropped_in_silence(cli):
+    page, model = Image.fromarray(PIXELS), echo((1, 3, 6, 10))
+    page.save("one.tif")
+    page.save("two.tif", save_all=True, append_images=[page])
+    assert "only the first" not in cli("run", model, "one.tif").err
+    assert "only the first" in cli("run", model, "two.tif").err
+
+
+@pytest.mark.parametrize(
+    ("given", "std"), [("--mean 102,51,0 --std 51", 51), ("--mean 102,51,0", 1)]
+)
+def test_a_mean_for_pixels_up_to_255_is_refused_with_the_values_to_type(cli, given, std):
+    Image.fromarray(PIXELS).save("x.png")
+    command = ("run", echo((1, 6, 10, 3)), "x.png", "-o", "y.npy")
+    advice = cli(*command, *given.split(), status=2).err.partition("write ")[2]
+    cli(*command, *advice.split())
+    assert_same(np.load("y.npy")[0], ((PIXELS - [102, 51, 0]) / std).astype(np.float32))
+
+
+@pytest.mark.parametrize("shape", [(1, 10), (1, 10, 1, 1)])
+def test_scores_are_not_saved_as_a_picture(cli, shape):
+    np.save("x.npy", np.ones(shape, np.float32))
+    assert "not an image" in cli("run", echo(shape), "x.npy", "-o", "y.png", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "expected"),
+    [
+        ('{"0": ["n01", "tench"], "1": ["n02", "shark"]}', 0, "%  shark\n"),
+        ('// classes\n["tench", "shark"]', 2, "not valid JSON"),
+        ('[{"name": "tench"}, {"name": "shark"}]', 2, "is not a name"),
+        ('"ab"', 2, "no list or table"),
+    ],
+)
+def test_labels_in_json(cli, text, status, expected):
+    np.save("x.npy", np.ones((1, 2), np.float32))
+    Path("labels.json").write_text(text)
+    result = cli("run", echo((1, 2)), "x.npy", "--labels", "labels.json", status=status)
+    assert expected in result.out + result.err
+
+
+def test_a_size_that_the_model_cannot_take_comes_with_advice(cli, network):
+    said = cli("inspect", network, "--shape", "3x16x12", status=2).err
+    assert "add the batch axis: 1x3x16x12" in said
+    model = onnx.load(echo((1, 3, "H", "W")))
+    model.graph.node[0].CopyFrom(onnx.helper.make_node("SpaceToDepth", ["x"], ["y"], blocksize=4))
+    onnx.save(model, "even.onnx")
+    Image.fromarray(PIXELS).save("x.png")
+    assert "--shape" in cli("run", "even.onnx", "x.png", status=2).err
+    cli("run", "even.onnx", "x.png", "--shape", "1x3x8x8")

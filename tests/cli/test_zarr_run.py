@@ -73,7 +73,7 @@ def test_a_failed_run_leaves_the_old_output(cli, expected, scheduler):
         ("group.zarr -o out.zarr", "group.zarr/level"),
         ("notes.zarr -o out.zarr", "cannot read 'notes.zarr'"),
         ("in.zarr -o notes.zarr", "is not a Zarr store"),
-        ("in.zarr -o in.zarr", "holds the input"),
+        ("in.zarr -o in.zarr", "would overwrite the input"),
         ("in.zarr -o absent/out.zarr", "cannot write"),
         ("in.zarr -o z=out.zarr", "no output 'z'"),
         ("in.zarr -o out.zarr --bgr", "do not apply"),

@@ -2,10 +2,14 @@
 
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import fissile
+from fissile.dispatch.feeds import take_inputs
+from fissile.formats.source import TensorInfo
+from fissile.ir.types import Quantization
 
 X = np.arange(24, dtype=np.float32).reshape(1, 4, 6) - 9
 
@@ -102,3 +106,35 @@ def test_shapes_must_be_named():
     b = fissile.Builder()
     with pytest.raises(fissile.InputError, match="shapes must map"):
         fissile.compile(b.build(b.relu(b.input("x", (2, 3)))), shapes=np.array([2, 3]))
+
+
+class Narrow(Tracked):
+    """Like a PyTorch tensor of bfloat16, it gives no array until it is widened."""
+
+    dtype = "torch.bfloat16"
+
+    def detach(self):
+        return SimpleNamespace(cpu=lambda: self)
+
+    def float(self):
+        return X
+
+
+@pytest.mark.parametrize("given", [Narrow(), X.astype(ml_dtypes.bfloat16)])
+def test_bfloat16_is_widened(model, given):
+    np.testing.assert_array_equal(model.run(given)["y"], np.maximum(X, 0))
+
+
+@pytest.mark.parametrize(
+    ("grid", "given", "advice"),
+    [
+        (None, np.array([300]), "do not fit in int8"),
+        (None, np.array([0.5]), "np.rint(x).astype('int8')"),
+        (Quantization((0.5,), (-3,)), np.array([100], np.uint8), "stored ones, give x.astype("),
+        (Quantization((0.5,), (-3,)), np.array([1.0]), "np.clip(np.rint(x / 0.5) + -3, -128, 127)"),
+    ],
+)
+def test_a_refused_type_comes_with_the_reason(grid, given, advice):
+    with pytest.raises(fissile.InputError) as caught:
+        take_inputs(given, {"x": TensorInfo((1,), np.dtype(np.int8), grid)})
+    assert advice in str(caught.value)

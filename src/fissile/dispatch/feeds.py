@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fissile.errors import InputError
+from fissile.formats.load import fits
 from fissile.formats.source import TensorInfo
-from fissile.ir.types import Array, TensorType
+from fissile.ir.types import Array, DType, TensorType
 
 
 def take_inputs(feeds: object, declared: Mapping[str, TensorInfo]) -> list[Array]:
@@ -32,25 +34,34 @@ def _conform(name: str, given: object, info: TensorInfo) -> Array:
     array = given if type(given) is np.ndarray else _as_array(name, given)
     if array.dtype != info.dtype:
         array = _convert(name, array, info, is_typed=hasattr(given, "dtype"))
-    if array.ndim + 1 == len(info.shape) and (info.shape[0] == 1 or isinstance(info.shape[0], str)):
-        sizes = zip(array.shape, info.shape[1:], strict=True)
-        if all(isinstance(wanted, str) or size == wanted for size, wanted in sizes):
-            array = array[None]
+    if array.ndim < len(info.shape) and fits((1, *array.shape), info):
+        array = array[None]
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
 
 
 def _as_array(name: str, given: object) -> Array:
     try:
-        # A PyTorch tensor must be let go by its graph before NumPy may see it.
-        return np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        return np.asarray(_from_torch(given) if hasattr(given, "detach") else given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {name!r} is no array: {error}") from None
 
 
+def _from_torch(tensor: Any) -> object:
+    """NumPy sees no tensor that a graph holds, and PyTorch hands it no float that it lacks."""
+    plain = tensor.detach().cpu()
+    is_narrow = str(getattr(plain, "dtype", "")).startswith(("torch.bfloat16", "torch.float8"))
+    return plain.float() if is_narrow else plain
+
+
+def _kind(dtype: DType) -> str:
+    """NumPy does not know that bfloat16 is a float."""
+    return "f" if dtype.name == "bfloat16" else dtype.kind
+
+
 def _convert(name: str, array: Array, info: TensorInfo, is_typed: bool) -> Array:
     """Floats to floats, and integers to integers that hold them. Anything else would be a guess."""
-    have, want = array.dtype.kind, info.dtype.kind
+    have, want = _kind(array.dtype), _kind(info.dtype)
     if want == "f" and (have == "f" or (have in "iu" and not is_typed)):
         with np.errstate(over="ignore"):
             return array.astype(info.dtype)
@@ -63,8 +74,28 @@ def _convert(name: str, array: Array, info: TensorInfo, is_typed: bool) -> Array
         if np.array_equal(converted, array):
             return converted
     came = {"U": "text", "O": "a Python object"}.get(have, TensorType(array.shape, array.dtype))
-    advice = "\n  scale it as the model expects, and convert it" * (want == "f" and have in "iu")
+    advice = f"\n  {_advice(have, info)}" if have in "iuf" else ""
     raise InputError(f"input {name!r} must be {_text(info)}, but {came} came{advice}")
+
+
+def _advice(have: str, info: TensorInfo) -> str:
+    """Why numbers of the kind `have` were not converted, and how to do it."""
+    if _kind(info.dtype) == "f":
+        return "scale it as the model expects, and convert it"
+    convert = f".astype({info.dtype.name!r})"
+    if (grid := info.quantization) is not None:
+        scale, zero = "scale", "zero_point"
+        if len(grid.scale) == 1:
+            scale, zero = f"{grid.scale[0]:.9g}", str(grid.zero_point[0])
+        limits = np.iinfo(info.dtype)
+        return (
+            "it is quantised, and other types could be real values or stored ones\n"
+            f"  for real values, give np.clip(np.rint(x / {scale}) + {zero}, "
+            f"{limits.min}, {limits.max}){convert}\n  for stored ones, give x{convert}"
+        )
+    if have == "f":
+        return f"floats are not rounded for you: give np.rint(x){convert}"
+    return f"some of its values do not fit in {info.dtype.name}"
 
 
 def take_outputs(

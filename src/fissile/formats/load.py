@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fissile.errors import InputError, ModelError
+from fissile.formats.locate import locate
 from fissile.formats.source import UNNAMED, GraphSource, Source, TensorInfo
 from fissile.ir.graph import Graph
 from fissile.ir.limits import check_tensor
@@ -41,7 +42,7 @@ def load(source: object) -> Source:
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source), "the model", None)
     if isinstance(source, str | os.PathLike):
-        path = Path(os.fsdecode(source))
+        path = locate(os.fsdecode(source))
         return _parse(_contents(path), repr(str(path)), path.absolute().parent)
     if type(source).__name__ == "ModelProto" and hasattr(source, "SerializeToString"):
         # Through bytes, so that the caller may go on changing the model.
@@ -68,8 +69,13 @@ def _contents(path: Path) -> bytes:
         raise ModelError(f"cannot read the model {str(path)!r}: {reason}") from None
 
 
+def is_tflite(data: bytes) -> bool:
+    """A file's first eight bytes tell."""
+    return data[4:8] == b"TFL3"
+
+
 def _parse(data: bytes, label: str, folder: Path | None) -> Source:
-    if data[4:8] == b"TFL3":
+    if is_tflite(data):
         from fissile.formats.tflite.read import TFLiteSource
 
         return TFLiteSource(data)
@@ -128,13 +134,20 @@ def _checked(source: Source, name: str, shape: Iterable[int]) -> Shape:
     if min(sizes, default=0) < 0:
         raise InputError(f"the shape of {name!r} has a negative size: {_text(sizes)}")
     info = source.inputs[name]
-    fits = len(sizes) == len(info.shape) and all(
+    if info.ranked and not fits(sizes, info):
+        fault = f"input {name!r} needs the shape {_text(info.shape)}, not {_text(sizes)}"
+        if fits((1, *sizes), info):
+            fault += f"\n  add the batch axis: {'x'.join(map(str, (1, *sizes)))}"
+        raise InputError(fault)
+    return sizes
+
+
+def fits(sizes: Shape, info: TensorInfo) -> bool:
+    """Whether the declared shape allows these sizes."""
+    return len(sizes) == len(info.shape) and all(
         isinstance(declared, str) or declared == size
         for declared, size in zip(info.shape, sizes, strict=True)
     )
-    if info.ranked and not fits:
-        raise InputError(f"input {name!r} needs the shape {_text(info.shape)}, not {_text(sizes)}")
-    return sizes
 
 
 def _completed(name: str, info: TensorInfo, symbols: Mapping[str, int]) -> Shape:

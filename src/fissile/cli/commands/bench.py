@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fissile.cli.files.locate import locate
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import format_time, say, say_json, say_table
 from fissile.errors import InputError
@@ -44,19 +43,20 @@ def bench(
 ) -> None:
     """Measure time and memory, on random or given inputs."""
     from fissile.cli.files.inputs import given_or_random
+    from fissile.cli.files.originals import Originals
     from fissile.cli.measure import profile as profiling
     from fissile.cli.measure.contest import hold_contest, parse_peers
-    from fissile.formats.load import load
     from fissile.system import processor_name
 
     if not isfinite(seconds):
         raise InputError(f"--seconds is {seconds}; it must be a finite number")
     peers, threads = parse_peers(against), settings.options().threads
-    path = locate(model)
-    source = load(path)
+    originals = Originals.open(model, files)
+    originals.protect_from(trace)
+    source = originals.source
     feeds = given_or_random(files, source, settings.shapes(source))
     keywords = {**settings.keywords(), "threads": threads}
-    contest = hold_contest(path, feeds.arrays, keywords, peers, seconds)
+    contest = hold_contest(originals.model, feeds.arrays, keywords, peers, seconds)
     steps = None
     if trace is not None or profile:
         compiled = settings.compile(source, feeds.shapes)

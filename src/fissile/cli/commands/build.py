@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fissile.cli.files.locate import open_model
 from fissile.cli.settings import ModelArgument, Settings, takes
 from fissile.cli.terminal import say
 from fissile.sizes import format_size
@@ -39,13 +38,15 @@ def build(
 ) -> None:
     """Write a C header and an object file, for one thread unless --threads says."""
     from fissile import api, building
+    from fissile.cli.files.originals import Originals
 
     if settings.threads is None:
         settings = replace(settings, threads=1)
     options = settings.options()
-    source = open_model(model)
-    graph = api.read(source, settings.shapes(source))
+    originals = Originals.open(model)
+    graph = api.read(originals.source, settings.shapes(originals.source))
     built = building.build(graph, target, options, name, stream_input)
+    originals.protect_from(*(output / file for file in built.files))
     built.write(output)
     _say_sizes(built)
     say(f"wrote {', '.join(built.files)} in {output}")

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from fissile.cli.files.locate import open_model
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import say
 
@@ -25,8 +24,9 @@ def check(
     from fissile.cli.compare.difference import differences, say_differences
     from fissile.cli.compare.oracle import Oracle
     from fissile.cli.files.inputs import given_or_random
+    from fissile.formats.load import load
 
-    source = open_model(model)
+    source = load(model)
     feeds = given_or_random(files, source, settings.shapes(source), seed)
     answer = settings.compile(source, feeds.shapes).run(feeds.arrays)
     oracle = Oracle(source, feeds.arrays)

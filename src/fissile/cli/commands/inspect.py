@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fissile.cli.files.locate import open_model
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import progress_bar, say, say_json
 from fissile.errors import InputError
@@ -38,13 +37,16 @@ def inspect(
 ) -> None:
     """Show the plan: shapes, layouts, kernels, cuts, memory, and why."""
     from fissile.cli.files.inputs import read_feeds
+    from fissile.cli.files.originals import Originals
     from fissile.cli.views.plan_text import say_plan
 
     if json + graph + dot + (html is not None) > 1:
         raise InputError("give only one of --json, --graph, --dot and --html")
     if profile and html is None:
         raise InputError("--profile goes with --html\n  for text, try `fissile bench --profile`")
-    source = open_model(model)
+    originals = Originals.open(model, files)
+    originals.protect_from(html)
+    source = originals.source
     if html is not None:
         _write_page(html, model, source, files, profile, settings)
         return
@@ -72,8 +74,6 @@ def _write_page(
     from fissile.formats.load import resolve_shapes
     from fissile.system import processor_name
 
-    if path.exists() and any(Path(x).exists() and path.samefile(x) for x in (name, *(files or ()))):
-        raise InputError(f"--html would overwrite {str(path)!r}, which is being inspected")
     with replacing(path) as draft:
         shapes = settings.shapes(source)
         feeds = given_or_random(files, source, shapes) if files or timed else None

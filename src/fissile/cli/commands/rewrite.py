@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from fissile.cli.files.locate import locate
 from fissile.cli.settings import ModelArgument, Settings, takes
 from fissile.cli.terminal import note, say
 from fissile.sizes import format_size
@@ -30,13 +29,15 @@ def rewrite(
     from fissile import api, rewriting
     from fissile.cli.compare.difference import say_differences
     from fissile.cli.compare.rewritten import expect
+    from fissile.cli.files.originals import Originals
     from fissile.cli.files.samples import random_feeds
     from fissile.formats.atomic import replacing
-    from fissile.formats.load import load
     from fissile.passes.layout.boundary import io_transpose
 
-    path, is_tflite = locate(model), rewriting.format_of(output) == "tflite"
-    source = load(path)
+    is_tflite = rewriting.format_of(output) == "tflite"
+    originals = Originals.open(model)
+    originals.protect_from(output)
+    source = originals.source
     shapes = settings.shapes(source)
     original = api.read(source, shapes)
     graph = rewriting.rewrite(original, settings.split, settings.memory, io_layout)
@@ -51,14 +52,13 @@ def rewrite(
         if not all(difference.is_same for difference in found.values()):
             note(f"error: the new model's answers differ, so {str(output)!r} was not written")
             raise typer.Exit(1)
-        # The original may be the file that is about to be replaced.
-        transposes = _count_transposes(path.read_bytes()), _count_transposes(data)
     if expected.slack:
         say("TFLite rounds quantised layers in another way than ONNX, which is allowed for")
     for name, x in (*((x.name, x) for x in graph.inputs), *graph.outputs.items()):
         if perm is not None and x.rank == 4:
             say(f"{name} is now {x.type}")
-    say(f"transposes: {transposes[0]} before, {transposes[1]} after")
+    before, after = _count_transposes(originals.model.read_bytes()), _count_transposes(data)
+    say(f"transposes: {before} before, {after} after")
     if settings.memory is not None:
         where = "" if is_tflite else ", as a TFLite file would have them"
         say(f"live tensors: at most {format_size(rewriting.peak_bytes(graph))}{where}")
@@ -67,7 +67,9 @@ def rewrite(
 
 def _count_transposes(data: bytes) -> int:
     """As the file spells them: a reader adds and removes some of its own."""
-    if data[4:8] == b"TFL3":
+    from fissile.formats.load import is_tflite
+
+    if is_tflite(data):
         import tflite
 
         model = tflite.Model.GetRootAs(data)

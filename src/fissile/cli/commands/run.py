@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from fissile.cli.commands.zarr_run import run_tiles, wants_tiles
-from fissile.cli.files.locate import locate, open_model
 from fissile.cli.settings import FilesArgument, ModelArgument, Settings, takes
 from fissile.cli.terminal import progress_bar, say, say_table
 from fissile.errors import InputError
@@ -76,9 +75,11 @@ def run(
     """Run a model on arrays or images."""
     from fissile.cli.files.inputs import read_feeds
     from fissile.cli.files.labels import fit_labels, read_labels
+    from fissile.cli.files.originals import Originals
     from fissile.cli.files.outputs import OutputFiles
     from fissile.cli.files.pictures import Style
     from fissile.cli.views.classes import say_top
+    from fissile.formats.locate import locate
     from fissile.runtime.watch import Watch
 
     if wants_tiles(files or (), output or (), scheduler):
@@ -87,13 +88,16 @@ def run(
         return run_tiles(model, files or (), output or (), scheduler, settings)
     channels_first = None if layout is None else layout == "nchw"
     asked = Style(_normalization(normalize, mean, std), channels_first=channels_first, bgr=bgr)
-    names = None if labels is None else read_labels(locate(labels))
-    source = open_model(model)
+    label_file = None if labels is None else locate(labels)
+    names = None if label_file is None else read_labels(label_file)
+    originals = Originals.open(model, files, label_file)
+    source = originals.source
     crop = None if fit is None else fit == "crop"
     feeds = read_feeds(files or (), source, settings.shapes(source), asked, crop)
     style = feeds.style or asked
     with ExitStack() as stack:
         saved = OutputFiles(output or (), source.outputs, stack)
+        originals.protect_from(*saved.paths)
         if feeds.style is None and (asked != Style() or fit) and not saved.has_images:
             raise InputError("the options for images were given, but no file is an image")
         compiled = settings.compile(source, feeds.shapes)
@@ -127,6 +131,12 @@ def _normalization(name: str | None, mean: str | None, std: str | None) -> Norma
     means, deviations = _numbers("--mean", mean or "0"), _numbers("--std", std or "1")
     if not all(deviations):
         raise InputError("--std may not be 0")
+    if max(map(abs, (*means, *deviations))) > 1:
+        typed = (",".join(f"{x / 255:.5g}" for x in numbers) for numbers in (means, deviations))
+        raise InputError(
+            "--mean and --std are for pixels from 0 to 1, so neither may pass 1\n"
+            "  if yours are for 0 to 255, write --mean {} --std {}".format(*typed)
+        )
     return Normalization("of --mean and --std", means, deviations)
 
 

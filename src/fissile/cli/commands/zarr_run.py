@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fissile.cli.files.locate import open_model
 from fissile.cli.files.zarr_store import (
     create_outputs,
     is_zarr,
@@ -36,6 +35,7 @@ def run_tiles(
     scheduler: str | None,
     settings: Settings,
 ) -> None:
+    from fissile.cli.files.originals import Originals
     from fissile.ir.types import TensorType
     from fissile.tiles.lazy import map_tiles, require_extra
 
@@ -46,13 +46,13 @@ def run_tiles(
         )
     require_extra("dask", "distributed", "zarr")
     (fed, origin), (chosen, target) = _named(files[0]), _named(outputs[0])
-    source = open_model(model)
+    originals = Originals.open(model, (), origin)
+    originals.protect_from(target)
+    source = originals.source
     for name, known, role in ((fed, source.inputs, "input"), (chosen, source.outputs, "output")):
         if name and name not in known:
             names = ", ".join(map(repr, known))
             raise InputError(f"the model has no {role} {name!r}\n  its {role}s are {names}")
-    if origin.resolve().is_relative_to(target.resolve()):
-        raise InputError(f"cannot write {str(target)!r}: it holds the input")
     array = open_input(origin)
     lazy = map_tiles(source, array, shapes=settings.shapes(source), **settings.keywords())
     lazy = lazy if isinstance(lazy, dict) else dict.fromkeys(source.outputs, lazy)

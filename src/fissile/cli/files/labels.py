@@ -22,18 +22,32 @@ def read_labels(path: Path) -> list[str]:
     """One to a line, or JSON: a list, a table by number, or a config with `id2label`."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if not text.lstrip().startswith(("{", "[")):
+        if path.suffix.lower() != ".json" and not text.lstrip().startswith(("{", "[")):
             return [line.strip() for line in text.rstrip().splitlines()]
         data = json.loads(text)
         if isinstance(data, dict):
             table = data.get("id2label", data)
             data = [table[str(i)] for i in range(len(table))]
-        return [str(label) for label in data]
+        if not isinstance(data, list):
+            raise ValueError("it is no list or table of names")
+        return [_name(label) for label in data]
+    except json.JSONDecodeError as error:
+        reason: object = f"it is not valid JSON ({error})"
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
     except (KeyError, TypeError):
         reason = "its keys are not the numbers from 0"
     raise InputError(f"cannot read the labels {str(path)!r}: {reason}")
+
+
+def _name(label: object) -> str:
+    """Keras gives each class as [identifier, name]."""
+    match label:
+        case str() | int() | float():
+            return str(label)
+        case [str(), str(name)]:
+            return name
+    raise ValueError(f"{json.dumps(label)[:60]} is not a name")
 
 
 def fit_labels(labels: Sequence[str], classes: int) -> list[str]:

@@ -73,6 +73,10 @@ class OutputFiles:
             self._files.append(_File(path, stack.enter_context(replacing(path)), names))
 
     @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self._files]
+
+    @property
     def has_images(self) -> bool:
         return any(file.is_image for file in self._files)
 
@@ -84,6 +88,11 @@ class OutputFiles:
             type = types[name]
             if file.is_image:
                 channel_axis(name, type.shape, style.channels_first)
+                if sum(size > 1 for size in type.shape) == 1:
+                    raise InputError(
+                        f"output {name!r} ({type}) is one row of numbers, and not an image\n"
+                        "  use a .npy file, or --top to see a classifier's best classes"
+                    )
             elif file.suffix == ".npy" and _is_mapped(type) and name not in out:
                 # A mapped page that the disk has no room for would end the process with a signal.
                 mapped = type.nbytes + sum(array.nbytes for array in out.values())

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fissile.cli.files.quantized import is_scaled, real_values, stored_values
+from fissile.cli.terminal import note
 from fissile.errors import InputError
 from fissile.formats.source import TensorInfo
 from fissile.ir.types import Array, TensorType
@@ -103,6 +104,9 @@ def read_picture(path: Path) -> Image.Image:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with Image.open(path) as image:
+                _require_known_white(image, path)
+                if getattr(image, "is_animated", False):
+                    note(f"{path}: using only the first of its pages or frames")
                 return ImageOps.exif_transpose(image)
     except UnidentifiedImageError:
         raise InputError(f"{str(path)!r} is not a .npy or .npz file, nor an image") from None
@@ -110,6 +114,22 @@ def read_picture(path: Path) -> Image.Image:
         raise InputError(f"{str(path)!r}: {error}\n  give a large image as a .npy file") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"cannot read the image {str(path)!r}: {error}") from None
+
+
+def _require_known_white(image: Image.Image, path: Path) -> None:
+    """Unsigned pixels fill their type and floats run from 0 to 1. Others have no such custom."""
+    # Pillow widens the 16-bit pixels of these formats to its signed mode.
+    is_signed = image.mode == "I" and image.format not in ("PNG", "PPM")
+    if not is_signed and image.mode != "F":
+        return
+    values = np.asarray(image)
+    low, high = values.min(), values.max()
+    if is_signed or not 0 <= low <= high <= 1:
+        kind = "signed or 32-bit integers" if is_signed else "floats"
+        raise InputError(
+            f"{str(path)!r} holds {kind} from {low:g} to {high:g}, so its white is unknown\n"
+            "  save it with 8 or 16 unsigned bits or as floats from 0 to 1, or use a .npy file"
+        )
 
 
 def _pixels(image: Image.Image, channels: int, size: tuple[int, int], crop: bool) -> Array:

@@ -21,6 +21,7 @@ import numpy as np
 from fissile.cli.compare.difference import differences
 from fissile.cli.measure.engines import ENGINES, OWN, PEERS, Arrays, Keywords
 from fissile.errors import DeviceError, InputError, UnsupportedError
+from fissile.formats.load import is_tflite
 
 FEWEST_ROUNDS, ROUND_SECONDS = 5, 0.08
 """Short rounds, so that a busy spell of the machine slows every engine alike."""
@@ -79,7 +80,7 @@ def parse_peers(text: str) -> list[str]:
 
 def model_format(model: Path) -> str:
     with model.open("rb") as file:
-        return "TFLite" if file.read(8)[4:] == b"TFL3" else "ONNX"
+        return "TFLite" if is_tflite(file.read(8)) else "ONNX"
 
 
 def hold_contest(

@@ -17,6 +17,11 @@ from fissile.formats.source import UNNAMED, Resolve, Source, TensorInfo
 from fissile.ir.graph import Graph, Value
 from fissile.ir.types import FLOAT32, Shape, TensorType
 
+_OTHER_SIZES = (
+    "\n  try other sizes: networks that halve an image often need multiples of 8, 16 or 32"
+    "\n  --shape sets the sizes, and an image file is resized to them"
+)
+
 
 class OnnxSource(Source):
     """`folder` is where external data may lie, and `label` is what errors call the file."""
@@ -58,8 +63,9 @@ class OnnxSource(Source):
             chosen = self._chosen(shapes)
             if not chosen and not b.resolved:
                 raise
+            advice = _OTHER_SIZES if chosen else ""
             raise InputError(
-                f"the model cannot take {chosen or 'these inputs'}\n  {error}"
+                f"the model cannot take {chosen or 'these inputs'}\n  {error}{advice}"
             ) from None
         outputs = zip(self._body.outputs, results, strict=True)
         return b.finish({name: self._as_declared(b, name, x) for name, x in outputs})

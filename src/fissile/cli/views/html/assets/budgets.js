@@ -1,6 +1,6 @@
 // The plans that other budgets would give: a curve, and the options that ask for them.
 
-const CURVE = { left: 44, right: 14, top: 10, plot: 130, below: 24 };
+const CURVE = { left: 56, right: 14, inset: 20, top: 10, plot: 130, below: 24 };
 
 const optionFor = (choice) => (choice.memory === null ? "no budget" : `--memory ${choice.memory}`);
 
@@ -16,17 +16,25 @@ function allChoices(plan) {
 function drawCurve(plan) {
   const choices = allChoices(plan);
   const width = find("#curve").clientWidth;
-  const right = Math.max(choices.at(-1).arena_bytes, 64) * 1.04;
-  const top = Math.max(largest(choices.map((choice) => choice.added_work)) * 1.1, 0.04);
-  const floor = CURVE.top + CURVE.plot;
-  const x = (bytes) => CURVE.left + (bytes / right) * (width - CURVE.left - CURVE.right);
-  const y = (share) => floor - (Math.max(share, 0) / top) * CURVE.plot;
+  const [floor, edge] = [CURVE.top + CURVE.plot, width - CURVE.right];
 
-  const levels = ticks(top, 5, 10).map((share) => [
-    svg("line", { class: "grid", x1: x(0), x2: x(right), y1: y(share), y2: y(share) }),
-    svg("text", { x: x(0) - 6, y: y(share) + 4, "text-anchor": "end" }, `+${formatShare(share)}`),
+  // Each axis spans only the plans. Budgets are spaced by ratio, so arenas are too.
+  const least = Math.max(choices[0].arena_bytes, 1);
+  const ratio = Math.max(choices.at(-1).arena_bytes / least, 1);
+  const along = (bytes) => (ratio > 1 ? Math.log(Math.max(bytes / least, 1)) / Math.log(ratio) : 0.5);
+  const x = (bytes) => CURVE.left + CURVE.inset + along(bytes) * (edge - CURVE.left - 2 * CURVE.inset);
+  const shares = choices.map((choice) => Math.max(choice.added_work, 0));
+  const bottom = Math.floor(Math.min(...shares) * 100) / 100;
+  const span = Math.max((largest(shares) - bottom) * 1.1, 0.02);
+  const y = (share) => floor - ((Math.max(share, 0) - bottom) / span) * CURVE.plot;
+
+  const levels = ticks(span, 5, 10).map((rise) => bottom + rise).map((share) => [
+    svg("line", { class: "grid", x1: CURVE.left, x2: edge, y1: y(share), y2: y(share) }),
+    svg("text", { x: CURVE.left - 6, y: y(share) + 4, "text-anchor": "end" }, `+${formatShare(share)}`),
   ]);
-  const sizes = ticks(right, 5, 2).map((bytes) => [
+  const marks = [0, 1, 2, 3].map((i) => Math.round(choices[0].arena_bytes * ratio ** (i / 3)));
+  const distinct = new Map(marks.map((bytes) => [formatSize(bytes), bytes]));
+  const sizes = [...distinct.values()].map((bytes) => [
     svg("line", { class: "grid", x1: x(bytes), x2: x(bytes), y1: CURVE.top, y2: floor }),
     svg("text", { x: x(bytes), y: floor + 18, "text-anchor": "middle" }, formatSize(bytes)),
   ]);
@@ -54,4 +62,7 @@ function listBudgets(plan) {
   });
   find("#budgets").append(html("tbody", {}, lines));
   find("#smallest").hidden = lines.length > 1;
+  const adds = (choice) => choice.memory === null && formatShare(choice.added_work) !== "0%";
+  find("#recomputes").hidden = !allChoices(plan).some(adds);
+  find("#larger").hidden = plan.after.size <= plan.before.size;
 }

@@ -1,0 +1,53 @@
+"""The files that a command reads, which none of its outputs may replace."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fissile.cli.files.inputs import split_name
+from fissile.errors import InputError
+from fissile.formats.load import load
+from fissile.formats.locate import locate
+from fissile.formats.onnx.read import OnnxSource
+from fissile.formats.source import Source
+
+
+@dataclass(frozen=True)
+class Originals:
+    model: Path
+    source: Source
+    others: tuple[Path, ...]
+
+    @staticmethod
+    def open(model: str, files: Iterable[str] | None = None, *more: Path | None) -> Originals:
+        """From MODEL and the [NAME=]FILE arguments, and `more` files that options name."""
+        path = locate(model)
+        source = load(path)
+        inputs = (split_name(argument, source.inputs)[1] for argument in files or ())
+        return Originals(path, source, (*inputs, *filter(None, more)))
+
+    def protect_from(self, *outputs: Path | None) -> None:
+        """Refuses an output that is one of these files by any name, or a folder that holds one."""
+        originals = (self.model, *self.others, *self._weight_files())
+        for output in filter(None, outputs):
+            for original in originals:
+                if _would_replace(output, original):
+                    raise InputError(
+                        f"writing {str(output)!r} would overwrite the input {str(original)!r}\n"
+                        "  give the output another name"
+                    )
+
+    def _weight_files(self) -> Iterator[Path]:
+        if isinstance(self.source, OnnxSource):
+            tensors = self.source.model.graph.initializer
+            names = {x.value for t in tensors for x in t.external_data if x.key == "location"}
+            yield from (self.model.parent / os.fsdecode(name) for name in names)
+
+
+def _would_replace(output: Path, original: Path) -> bool:
+    if not (os.path.exists(output) and os.path.exists(original)):
+        return False
+    return any(map(output.samefile, (original, *original.resolve().parents)))
