@@ -17,7 +17,7 @@ FORK = 2500
 """Handing a group to other threads, and waiting for the last of them."""
 STRAGGLING = 0.04
 """The share of one task's time for which the other threads wait at the end."""
-NEAR, FAR, MEMORY, COLD = 0.015, 0.11, 0.3, 0.2
+NEAR, FAR, MEMORY, COLD = 0.015, 0.11, 0.45, 0.2
 """For each byte: from L2; from L3; from memory; of weights, which no run leaves in the cache."""
 RECOMPUTED = 2
 """The weight of work done twice. It burns energy for nothing, so near-ties go against it."""
@@ -37,7 +37,7 @@ class Resources:
         """For data that is used again after `footprint` bytes have gone by."""
         if not self.cache:
             return NEAR
-        return np.interp(footprint / self.cache, (0.65, 1.35, 6, 16), (NEAR, FAR, FAR, MEMORY))
+        return np.interp(footprint / self.cache, (0.65, 1.35, 7, 22), (NEAR, FAR, FAR, MEMORY))
 
     def with_weights(self, cycles: Any, weight_bytes: Any) -> Any:
         """Kernels fetch weights ahead, so the slower of the two hides most of the other."""
