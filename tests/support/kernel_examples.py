@@ -107,6 +107,24 @@ def wide_conv(rng):
 
 
 @corner
+def computed_weights_conv(rng):
+    names = ["conv", "pointwise_conv", "depthwise_conv", "grouped_conv", "conv_transpose"]
+    found = wide_conv(rng) if flip(rng, 0.3) else FAMILIES[pick(rng, names)](rng)
+    return example(found.op, *found.arrays)
+
+
+@corner
+def small_map_conv(rng):
+    """More weights than a small cache holds, for a map that fits in registers."""
+    depth, filters = pick(rng, (19, 48, 70)), pick(rng, (16, 21, 40))
+    x = tensor(rng, (between(rng, 1, 2), depth, between(rng, 3, 7), between(rng, 3, 9)))
+    pads = tuple((between(rng, 0, 2), between(rng, 0, 1)) for _ in range(2))
+    return example(
+        Conv((1, 1), (1, 1), pads), x, tensor(rng, (filters, depth, 3, 3)), constants=[1]
+    )
+
+
+@corner
 def large_matmul(rng):
     m, k, n = pick(rng, (1, 3, 29, 50)), pick(rng, (0, 1, 40, 97)), pick(rng, (1, 10, 70, 150))
     batch = pick(rng, ((), (1,), (3,), (2, 3)))

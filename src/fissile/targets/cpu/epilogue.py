@@ -18,8 +18,12 @@ class Epilogue:
     body: Expr | None
     arity: int
 
+    def views(self, frame: Frame) -> list[View]:
+        """The output, and then the operands."""
+        return [frame.output, *(frame.input(i) for i in range(self.arity, len(frame.views)))]
+
     def at(self, frame: Frame, *indices: Int) -> Cursor:
-        views = [frame.output, *(frame.input(i) for i in range(self.arity, len(frame.views)))]
+        views = self.views(frame)
         return Cursor(self.body, views, [view.at(*indices) for view in views])
 
     def without_bias(self, frame: Frame, axis: int) -> tuple[Epilogue, View | None]:
@@ -57,12 +61,6 @@ class Cursor:
     body: Expr | None
     views: Sequence[View]
     pointers: Sequence[Pointer]
-
-    def prefetch(self, step: Mapping[int, Int]) -> None:
-        """Asks for what `store` will touch, in the operands that neither roll nor broadcast."""
-        for view, pointer in zip(self.views, self.pointers, strict=True):
-            if view.ring_axis is None and view.shape == self.views[0].shape:
-                (pointer + sum(view.offset(axis, by) for axis, by in step.items())).prefetch(2)
 
     def store(
         self,

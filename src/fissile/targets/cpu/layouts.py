@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fissile.ir.graph import Node
+from fissile.ir.graph import Node, Value
 from fissile.ir.types import channels_last
 from fissile.ops.attention import Attention
 from fissile.ops.conv import Conv, Convolution
@@ -38,9 +38,16 @@ def demands(node: Node) -> Demand | None:
     channels = Want(order, innermost=(1,))
     dense = isinstance(op, Conv) and op.groups == 1 and node.inputs[0].dtype.kind == "f"
     source = ANY if dense and node.inputs[0].shape[1] <= FEW_CHANNELS else channels
-    weights = [ANY] * (arity - 1)
+    weights = [_weights(x) for x in node.inputs[1:arity]]
     few_outputs = isinstance(op, Conv | Resize) and node.output.shape[1] <= FEW_CHANNELS
     if few_outputs or isinstance(op, DepthToSpace):
         operands = [ANY if x.constant is None else None for x in node.inputs[arity:]]
         return Demand((source, *weights, *operands), Want(order, penalty=0))
     return Demand((source, *weights, *[None] * extras), channels)
+
+
+def _weights(w: Value) -> Want:
+    """Constant ones are packed beforehand. Others are read a vector of filters at a time."""
+    if w.constant is not None or w.dtype.kind != "f":
+        return ANY
+    return Want((*range(2, w.rank), 1, 0), innermost=(0,))

@@ -17,11 +17,10 @@ import numpy as np
 from fissile.ir.types import FLOAT32, FLOAT64, Array, DType
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable, minimum, multiply_add
 from fissile.targets.cpu.frame import Span
+from fissile.targets.cpu.lookahead import Lookahead
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.narrow import NARROW, load_weights
 
-LINE = 64
-"""Bytes in a cache line."""
 FROM_L2, UNFOLD = 2.55, 3
 """Cycles: for a vector of weights that is not in L1, and to add up two vectors of folded sums."""
 OVERLAP = 0.08
@@ -151,6 +150,12 @@ def runs(code: Code, span: Span, longest: int) -> Iterator[tuple[Int, int]]:
             position.value += length
 
 
+def pieces(code: Code, span: Span, size: int) -> Iterator[Span]:
+    """Loops over a span in pieces of `size`, with a shorter one last."""
+    for start in code.loop(*span, size):
+        yield Span(start, start + 1 if size == 1 else minimum(start + size, span.stop))
+
+
 def blocks(code: Code, span: Span, total: int, size: int) -> Iterator[tuple[Int, int]]:
     """Loops over a span of `total` channels in blocks. Only the very last may be short."""
     whole = total - total % size
@@ -162,12 +167,19 @@ def blocks(code: Code, span: Span, total: int, size: int) -> Iterator[tuple[Int,
                 yield whole, total - whole
 
 
-def unrolled(code: Code, count: int, products: int) -> Iterator[Int]:
-    """The inner loop, over `count` steps of so many `products`. Short ones go several at once."""
+def unrolled(
+    code: Code, count: int, products: int, ahead: Sequence[Lookahead] = (), rows: int = 1
+) -> Iterator[Int]:
+    """The inner loop, over `count` steps of so many `products`. Short ones go several at once.
+
+    Each step reads so many `rows` of a panel, and what is fetched `ahead` keeps pace with them.
+    """
     most = 64 // products if code.machine.l2 else 1
     together = next(n for n in (4, 3, 2, 1) if n <= max(most, 1) and count % n == 0)
     for first in code.loop(0, count, together):
         yield from (first + i for i in range(together))
+        for stream in ahead:
+            stream.advance(together * rows)
 
 
 def vectors_of(channels: int, lanes: int) -> list[tuple[int, int]]:
@@ -270,24 +282,3 @@ class Sums:
         pointer.code.statement('fence syncscope("singlethread") seq_cst')
         elements = pointer.load(self.fold, stride=stride)
         return elements.shuffle([lane % self.fold for lane in range(self.lanes)])
-
-
-class Lookahead:
-    """Fetches the next panel into L2 bit by bit, while the tiles of this one are being computed.
-
-    Without it, the first tile of each panel would wait for memory and the others leave it idle.
-    """
-
-    def __init__(self, following: Pointer, row_width: int, tiles: Int) -> None:
-        self._next = Variable(following)
-        per_line = LINE // following.dtype.itemsize
-        self._lines = 1 if not isinstance(tiles, int) else -(-row_width // (tiles * per_line))
-        self._step = minimum((row_width + tiles - 1) // tiles, self._lines * per_line)
-        self._per_line = per_line
-
-    def step(self) -> None:
-        """Call once for each row of the panel that a tile reads."""
-        here = self._next.value
-        for line in range(self._lines):
-            (here + line * self._per_line).prefetch(2)
-        self._next.value = here + self._step

@@ -29,9 +29,10 @@ from fissile.targets.cpu.dsl.values import mangled
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.integer.dot import Dot, DotSums, Group
 from fissile.targets.cpu.integer.requantize import Finish, Piece
+from fissile.targets.cpu.lookahead import Lookahead
 from fissile.targets.cpu.nest import equal, known
 from fissile.targets.cpu.shuffles import lane_sums, next_power_of_two
-from fissile.targets.cpu.tile import Lookahead, Tile, blocks, padded, runs, vectors_of
+from fissile.targets.cpu.tile import Tile, blocks, padded, runs, vectors_of
 from fissile.targets.cpu.window import Phase, Slide, as_image
 
 _UNROLLED_STEPS = 4
@@ -147,7 +148,7 @@ class Products(Kernel):
             panel = frame.weights[1].to(dot.weights) + skipped * (self.steps * dot.group)
             ahead = None
             if tiles is not None and dot.group > 1 and frame.machine.l2:
-                ahead = Lookahead(panel.to(INT32) + width * self.steps, width, tiles)
+                ahead = Lookahead.of_next_panel(panel.to(INT32), width, self.steps, tiles)
             yield _Block(group * self.filters + first, count, table, panel, ahead)
 
     def _lines(
@@ -267,9 +268,8 @@ class Products(Kernel):
                     [Group(j.start + first * j.stride, count, j.stride, j.uses) for j in lines],
                     [panel + (step * across + tap) * width for tap in taps],
                 )
-                for _ in taps if block.ahead is not None else ():
-                    assert block.ahead is not None
-                    block.ahead.step()
+                if block.ahead is not None:
+                    block.ahead.advance(len(taps))
         numbers, pieces = [field(number) for number in range(self.finish.fields)], []
         for i in range(run.length):
             for j, (total, (c, count)) in enumerate(zip(sums[i], parts, strict=True)):

@@ -18,6 +18,7 @@ from fissile.ops.conv import Convolution
 from fissile.ops.pool import AveragePool, MaxPool, lowest
 from fissile.ops.window import Pads, Sliding
 from fissile.targets.cpu.dsl import (
+    Code,
     Int,
     Pointer,
     Val,
@@ -29,12 +30,14 @@ from fissile.targets.cpu.dsl import (
     select,
 )
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import blocks, padded, runs
+from fissile.targets.cpu.tile import blocks, padded, pieces, runs
 from fissile.targets.cpu.window import Phase, Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
+
+_ROWS_DOWN, _VECTORS_ACROSS = 8, 8
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class Channelwise(Kernel):
         dtype = frame.input(0).dtype
         return frame.code.constant(self.padding(dtype), dtype, self.lanes), self.epilogue
 
-    def weight(self, frame: Frame, channel: Int, tap: Int) -> Val | None:
+    def weight(self, frame: Frame, channel: Int, count: int, y: Int, x: Int) -> Val | None:
+        """For `count` channels, at that place in the window."""
         return None
 
     @abstractmethod
@@ -72,12 +76,19 @@ class Channelwise(Kernel):
         source = frame.input(0)
         outside = code.stack(source.dtype, self.lanes)
         outside.store(code.constant(self.padding(source.dtype), source.dtype, self.lanes))
+        # Going down a narrow slab finds the rows that windows share still in L1.
+        down = _ROWS_DOWN if frame.machine.l2 and self.rows.span > self.rows.stride else 1
         for n in code.loop(*batch):
-            for y in code.loop(*rows):
+            for band in pieces(code, rows, down):
                 for phase in self.columns.each_phase(code):
                     for x, length in runs(code, phase.pixels(columns), self.pixels):
-                        for c, count in blocks(code, channels, self.channels, self.lanes):
+                        for c, count, y in self._slabs(code, channels, band):
                             self._run(frame, phase, (n, c, y, x), length, count, outside)
+
+    def _slabs(self, code: Code, channels: Span, band: Span) -> Iterator[tuple[Int, int, Int]]:
+        for slab in pieces(code, channels, _VECTORS_ACROSS * self.lanes):
+            for y in code.loop(*band):
+                yield from ((*block, y) for block in blocks(code, slab, self.channels, self.lanes))
 
     def _run(
         self, frame: Frame, phase: Phase, at: Sequence[Int], length: int, count: int, pad: Pointer
@@ -88,7 +99,7 @@ class Channelwise(Kernel):
         for row_tap, row in self.rows.taps(code, y, source.shape[2]):
             line = source.at(n, c, row, x * phase.stride)
             for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
-                weights = [self.weight(frame, c, row_tap * self.columns.size + tap) for tap in taps]
+                weights = [self.weight(frame, c, count, row_tap, tap) for tap in taps]
                 for column in columns:
                     start = (line + column.offset * source.strides[3]).unless(column.outside, pad)
                     stride = (
@@ -104,7 +115,7 @@ class Channelwise(Kernel):
 
 @dataclass(frozen=True)
 class Depthwise(Channelwise):
-    """Weights lie as (vector of channels, tap, lane)."""
+    """Constant weights are packed as (vector of channels, tap, lane). Others are read in place."""
 
     def begin(self, frame: Frame, channel: Int, count: int) -> tuple[Val, Epilogue]:
         epilogue, bias = self.epilogue.without_bias(frame, axis=1)
@@ -112,7 +123,10 @@ class Depthwise(Channelwise):
             return super().begin(frame, channel, count)
         return bias.at(0, channel, 0, 0).load(self.lanes, count, bias.strides[1]), epilogue
 
-    def weight(self, frame: Frame, channel: Int, tap: Int) -> Val:
+    def weight(self, frame: Frame, channel: Int, count: int, y: Int, x: Int) -> Val:
+        if (view := frame.views[1]) is not None:
+            return view.at(channel, 0, y, x).load(self.lanes, count, view.strides[0])
+        tap = y * self.columns.size + x
         offset = channel * (self.rows.size * self.columns.size) + tap * self.lanes
         return (frame.weights[0].to(FLOAT32) + offset).load(self.lanes)
 
@@ -199,7 +213,7 @@ def offer(
 def depthwise(context: Context[Convolution]) -> Iterator[Offer]:
     (x, w), lanes = context.types, context.machine.lanes
     channels, taps = w.shape[0], prod(w.shape[2:])
-    applies = x.dtype == FLOAT32 and x.rank <= 4 and context.is_constant(1)
+    applies = x.dtype == FLOAT32 and x.rank <= 4 and w.size > 0
     if not applies or not context.op.groups == channels == x.shape[1]:
         return
 
@@ -207,10 +221,11 @@ def depthwise(context: Context[Convolution]) -> Iterator[Offer]:
         grown = np.pad(weights.reshape(channels, taps), ((0, -channels % lanes), (0, 0)))
         return grown.reshape(-1, lanes, taps).transpose(0, 2, 1)
 
-    weights = context.pack(1, ("depthwise", lanes), 4 * padded(channels, lanes) * taps, pack)
-    yield offer(
-        "depthwise", context, Depthwise(*loop_nest(context, w.shape[2:], lanes)), (weights,)
+    nbytes = 4 * padded(channels, lanes) * taps
+    packed = (
+        (context.pack(1, ("depthwise", lanes), nbytes, pack),) if context.is_constant(1) else ()
     )
+    yield offer("depthwise", context, Depthwise(*loop_nest(context, w.shape[2:], lanes)), packed)
 
 
 @kernel(CPU, MaxPool)

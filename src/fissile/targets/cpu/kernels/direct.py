@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from math import prod
 
-from fissile.ir.types import FLOAT32, Array
+from fissile.ir.types import FLOAT32
 from fissile.ops.conv import Convolution
-from fissile.targets.cpu.dsl import Int, Pointer, ceil_div, select
+from fissile.targets.cpu.dsl import Int, Pointer, ceil_div, maximum, select
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.frame import Frame, Kernel, Span
+from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.lookahead import Lookahead
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.panels import Panels
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import (
     Depth,
-    Lookahead,
     Sums,
     Tile,
     blocks,
     choose_tile,
-    pack_panels,
-    padded,
     runs,
     unrolled,
     vectors_of,
@@ -34,7 +33,7 @@ from fissile.targets.registry import kernel
 @kernel(CPU, Convolution)
 def direct(context: Context[Convolution]) -> Iterator[Offer]:
     (x, w), result, op = context.types, context.result, context.op
-    if x.dtype != FLOAT32 or x.rank > 4 or not context.is_constant(1) or w.size == 0:
+    if x.dtype != FLOAT32 or x.rank > 4 or w.size == 0:
         return
     machine, (rows, columns) = context.machine, slides(op, w.shape[2:])
     filters, depth = w.shape[0] // op.groups, w.shape[1]
@@ -48,45 +47,29 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
         taps=columns.size if slides_by_one and not columns.is_looped else 1,
     )
     tile = choose_tile(machine, filters, width if context.fixed else None, longest, summed)
-    tile = replace(tile, stored=context.weight_type)
+    tile = replace(tile, stored=context.weight_type) if context.is_constant(1) else tile
+    panels = Panels(
+        op.groups, filters, depth, (rows.size, columns.size), tile, context.is_constant(1)
+    )
 
-    def pack(weights: Array) -> Array:
-        shape = (op.groups, filters, depth // tile.fold, tile.fold, rows.size, columns.size)
-        in_order = weights.reshape(shape).transpose(0, 4, 2, 5, 3, 1)
-        return pack_panels(in_order.reshape(op.groups, steps, filters), tile)
-
-    count = op.groups * steps * padded(filters, tile.unit)
-    form = ("direct", op.groups, tile.vectors, tile.lanes, tile.fold)
-    weights = context.pack_floats(1, form, count, pack)
     lines = result.size // (filters * result.shape[-1])
     products = tile.sum_cycles(machine, filters, width, summed)
     products *= rows.share_inside(x.shape[2] if x.rank == 4 else 1)
     products *= columns.share_inside(x.shape[-1]) if width <= tile.pixels and period == 1 else 1
     stores = result.shape[-1] * -(-filters // tile.lanes) * context.store_cycles
     # Panels go outermost once they no longer stay in the cache from one row to the next.
-    panels_outermost = weights.nbytes > machine.l2 // 4 or op.groups > 1
-    code = Direct(
-        rows,
-        columns,
-        depth,
-        filters,
-        op.groups,
-        tile,
-        context.epilogue,
-        panels_outermost,
-        context.fixed and 0 < machine.l2 < result.nbytes // result.shape[0],
-    )
+    is_large = panels.size * tile.stored.itemsize > machine.l2 // 4
+    outermost = is_large or op.groups > 1 or not panels.is_constant
     kind = "transposed" if rows.transposed or columns.transposed else "direct"
-    yield Offer(
+    offer = Offer(
         f"{'pointwise' if steps == depth and kind == 'direct' else kind} {tile}",
-        code,
+        Direct(rows, columns, panels, context.epilogue, outermost),
         cycles=lines * (products + stores),
         granule=(1, filters if op.groups > 1 else tile.channels, *[1] * (x.rank - 2)),
         axes=image_axes(x.rank),
-        weights=(weights,),
-        packed=frozenset({1}),
         in_place=context.epilogue_operands,
     )
+    yield panels.added_to(offer, context)
 
 
 @dataclass(frozen=True)
@@ -97,79 +80,97 @@ class _Block:
     channels: int
     source_channel: Int
     panel: Pointer
-    ahead: Lookahead | None
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The pixels of one tile: `length` of them from `x`, counted within their phase."""
+
+    n: Int
+    y: Int
+    x: Int
+    length: int
+    phase: Phase
 
 
 @dataclass(frozen=True)
 class Direct(Kernel):
-    """Panels hold their steps in the order (window row, input channel, window column)."""
+    """A tile sums over the whole window, for one panel and one run of pixels."""
 
     rows: Slide
     columns: Slide
-    depth: int
-    filters: int
-    """Input and output channels of one group."""
-    groups: int
-    tile: Tile
+    panels: Panels
     epilogue: Epilogue
     panels_outermost: bool
-    fetch_results: bool
-    """Whether the output and the epilogue's operands may be too large to be in the cache."""
 
     @property
-    def steps(self) -> int:
-        return self.rows.size * self.depth * self.columns.size
+    def tile(self) -> Tile:
+        return self.panels.tile
 
     def emit(self, frame: Frame) -> None:
         frame = as_image(frame)
-        code, (batch, _, rows, columns) = frame.code, frame.region
-        zero = code.stack(FLOAT32, self.tile.fold)
-        zero.store(code.constant(0, FLOAT32, self.tile.fold))
+        code, (batch, _, rows, columns), tile = frame.code, frame.region, self.tile
+        zero = code.stack(FLOAT32, tile.fold)
+        zero.store(code.constant(0, FLOAT32, tile.fold))
         for phase in self.columns.each_phase(code):
-            pixels = phase.pixels(columns)
-            tiles = batch.size * rows.size * ceil_div(pixels.size, self.tile.pixels)
+            across = ceil_div(phase.pixels(columns).size, tile.pixels)
+            tiles = maximum(batch.size * rows.size * across, 1)
             if self.panels_outermost:
-                for block in self._blocks(frame, select(tiles > 0, tiles, 1)):
-                    for n in code.loop(*batch):
-                        for y in code.loop(*rows):
-                            for x, length in runs(code, pixels, self.tile.pixels):
-                                self._tile(frame, block, phase, (n, y, x), length, zero)
+                for block in self._blocks(frame):
+                    ahead = self.panels.fetch_next(block.panel, block.channels, tiles)
+                    for run in self._runs(frame, phase):
+                        pixels = [] if self.panels.is_constant else self._next_pixels(frame, run)
+                        self._tile(frame, block, run, zero, ahead + pixels)
                 continue
-            for n in code.loop(*batch):
-                for y in code.loop(*rows):
-                    for x, length in runs(code, pixels, self.tile.pixels):
-                        for block in self._blocks(frame, None):
-                            self._tile(frame, block, phase, (n, y, x), length, zero)
+            ahead = self.panels.fetch_following(frame, tiles * self._steps_of_run(frame))
+            for run in self._runs(frame, phase):
+                pixels = self._next_pixels(frame, run)
+                for block in self._blocks(frame):
+                    self._tile(frame, block, run, zero, ahead + pixels)
 
-    def _blocks(self, frame: Frame, tiles: Int | None) -> Iterator[_Block]:
-        """Loops over the region's panels. Given the `tiles` that use each, it fetches ahead."""
-        code, channels, unit = frame.code, frame.region[1], self.tile.unit
+    def _runs(self, frame: Frame, phase: Phase) -> Iterator[_Run]:
+        code, (batch, _, rows, columns) = frame.code, frame.region
+        for n in code.loop(*batch):
+            for y in code.loop(*rows):
+                for x, length in runs(code, phase.pixels(columns), self.tile.pixels):
+                    yield _Run(n, y, x, length, phase)
+
+    def _blocks(self, frame: Frame) -> Iterator[_Block]:
+        code, channels, filters = frame.code, frame.region[1], self.panels.filters
         groups, inside = Span(0, 1), channels
-        if self.groups > 1:
-            groups = Span(channels.start // self.filters, channels.stop // self.filters)
-            inside = Span(0, self.filters)
+        if self.panels.groups > 1:
+            groups = Span(channels.start // filters, channels.stop // filters)
+            inside = Span(0, filters)
         for group in code.loop(*groups):
-            for first, count in blocks(code, inside, self.filters, self.tile.channels):
-                skipped = group * padded(self.filters, unit) + first
-                panel = frame.weights[0].to(self.tile.stored) + skipped * self.steps
-                width = padded(count, unit)
-                ahead = (
-                    None
-                    if tiles is None
-                    else Lookahead(panel + width * self.steps, width * self.tile.fold, tiles)
-                )
-                yield _Block(group * self.filters + first, count, group * self.depth, panel, ahead)
+            for first, count in blocks(code, inside, filters, self.tile.channels):
+                panel = self.panels.panel(frame, group, first, count)
+                yield _Block(group * filters + first, count, group * self.panels.depth, panel)
+
+    def _steps_of_run(self, frame: Frame) -> Int:
+        """How often the inner loop turns for one run, before the next begins."""
+        panels = 1 if self.panels_outermost else ceil_div(frame.region[1].size, self.tile.channels)
+        return panels * self.panels.rows
+
+    def _next_pixels(self, frame: Frame, run: _Run) -> list[Lookahead]:
+        """Fetches the next run's part of each tensor that is too large to be in the cache."""
+        if self.columns.transposed or self.panels.groups > 1:
+            return []
+        x, slide, steps = run.x + run.length, self.columns, self._steps_of_run(frame)
+        places = [(view, run.y, 1) for view in self.epilogue.views(frame)]
+        if self.rows.stride == 1 and slide.stride <= slide.span:
+            newest_row = run.y + self.rows.span - 1 - self.rows.before
+            places.append((frame.input(0), newest_row, slide.stride))
+        return [
+            Lookahead(view.at(run.n, 0, y, x * step), run.length * step * view.strides[3], steps)
+            for view, y, step in places
+            if _is_far(view, frame.machine)
+        ]
 
     def _tile(
-        self,
-        frame: Frame,
-        block: _Block,
-        phase: Phase,
-        at: tuple[Int, Int, Int],
-        length: int,
-        zero: Pointer,
+        self, frame: Frame, block: _Block, run: _Run, zero: Pointer, ahead: Sequence[Lookahead]
     ) -> None:
-        code, source, lanes, (n, y, x) = frame.code, frame.input(0), self.tile.lanes, at
+        code, source, lanes = frame.code, frame.input(0), self.tile.lanes
+        n, y, x, length, phase = run.n, run.y, run.x, run.length, run.phase
         epilogue, bias = self.epilogue, None
         if self.tile.fold == 1:
             epilogue, bias = epilogue.without_bias(frame, axis=1)
@@ -182,13 +183,10 @@ class Direct(Kernel):
             sums = Sums(list(biases), length)
         _, stride, _, pitch = source.strides
         cursor = epilogue.at(frame, n, block.first, y, x * phase.period + phase.first)
-        if self.fetch_results:
-            for i, (c, _) in product(range(length), parts):
-                cursor.prefetch({1: c, 3: i * phase.period})
         for row_tap, row in self.rows.taps(code, y, source.shape[2]):
             line = source.at(n, block.source_channel, row, x * phase.stride)
             panel = block.panel + row_tap * (
-                self.depth // sums.fold * self.columns.size * sums.width
+                self.panels.depth // sums.fold * self.columns.size * sums.width
             )
             for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
                 starts = [(line + j.offset * pitch).unless(j.outside, zero) for j in columns]
@@ -196,7 +194,9 @@ class Direct(Kernel):
                 strides = [select(j.outside, 0, stride) for j in columns]
                 dense = source.is_dense(1)
                 products = len(taps) * length * sums.width // lanes
-                for step in unrolled(code, self.depth // sums.fold, products):
+                for step in unrolled(
+                    code, self.panels.depth // sums.fold, products, ahead, len(taps)
+                ):
                     reads = zip(starts, strides, columns, strict=True)
                     sums.window_step(
                         [
@@ -205,9 +205,15 @@ class Direct(Kernel):
                         ],
                         [panel + (step * self.columns.size + tap) * sums.width for tap in taps],
                     )
-                    if block.ahead is not None:
-                        for _ in taps:
-                            block.ahead.step()
         for i in range(length):
             for total, (c, count) in zip(sums[i], parts, strict=True):
                 cursor.store(total, 1, count, {1: c, 3: i * phase.period})
+
+
+def _is_far(view: View, machine: Machine) -> bool:
+    """Whether an image is whole, has its pixels one after another, and outgrows the cache."""
+    match view.shape, view.strides:
+        case (_, int(channels), int(rows), _), (_, 1, int(row_pitch), int(pitch)):
+            is_large = 0 < machine.l2 < rows * row_pitch * view.dtype.itemsize
+            return is_large and view.ring_axis is None and 0 < pitch <= 2 * channels
+    return False

@@ -10,9 +10,19 @@ import numpy as np
 
 from fissile.ir.types import FLOAT32, Array, Shape, dense_strides
 from fissile.ops.matmul import MatMul
-from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, ceil_div, minimum, multiply_add, select
+from fissile.targets.cpu.dsl import (
+    Bool,
+    Code,
+    Int,
+    Pointer,
+    Val,
+    ceil_div,
+    minimum,
+    multiply_add,
+)
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.lookahead import Lookahead
 from fissile.targets.cpu.narrow import load_weights
 from fissile.targets.cpu.nest import (
     Axis,
@@ -31,7 +41,6 @@ from fissile.targets.cpu.nest import (
 )
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import (
-    Lookahead,
     Sums,
     Tile,
     blocks,
@@ -47,8 +56,7 @@ from fissile.targets.registry import kernel
 
 LEFT, RIGHT, BIAS = -3, -2, -1
 """Operands of the loop nest, after those of `results`."""
-_AHEAD = 1024
-"""Elements by which a lone tile fetches ahead of itself."""
+_STREAMS = 8
 
 
 @kernel(CPU, MatMul)
@@ -170,6 +178,15 @@ class _Product(Kernel):
     def _runs(self, product: _Matrices) -> Iterator[tuple[Int, int]]:
         return runs(product.pointers[0].code, Span(0, product.rows.size), self.tile.pixels)
 
+    def _steps(self, code: Code, panel: _Panel) -> Iterator[Int]:
+        """A single row waits for memory, which is quicker at several sequences than at one."""
+        depth, streams = panel.depth, 1
+        if self.tile.pixels == 1 and isinstance(depth, int) and depth % _STREAMS == 0:
+            is_long = 4 * depth * self.tile.channels > code.machine.l2 // 4 > 0
+            streams = _STREAMS if is_long else 1
+        for k in code.loop(depth // streams):
+            yield from (k + i * (depth // streams) for i in range(streams))
+
     def _tile(
         self,
         product: _Matrices,
@@ -193,7 +210,7 @@ class _Product(Kernel):
                 for i, line in enumerate(lines):
                     sums[i] = [load(line, 0, part) for part in panel.parts]
         pixels = [line[LEFT] + times(panel.skipped, product.left_stride) for line in lines]
-        for k in code.loop(panel.depth):
+        for k in self._steps(code, panel):
             step = panel.start + times(k, panel.row_stride)
             weights = [
                 load_weights(step + first, lanes)
@@ -206,7 +223,7 @@ class _Product(Kernel):
                 terms = zip(weights, sums[i], strict=True)
                 sums[i] = [multiply_add(element, weight, total) for weight, total in terms]
             if ahead is not None:
-                ahead.step()
+                ahead.advance()
         for is_last in code.either(panel.is_last):
             epilogue = product.epilogue if is_last else Epilogue(None, 0)
             for i, line in enumerate(lines):
@@ -230,18 +247,15 @@ class Packed(_Product):
         right = View(frame.weights[0].to(self.tile.stored), self.shape, (*strides, 0, 0))
         for product in self._products(frame, right):
             for skipped in frame.code.loop(0, depth, self.slab):
-                if not self.panels_outermost:
+                if not self.panels_outermost or self.tile.pixels == 1:
                     for run in self._runs(product):
                         for panel in self._panels(product, skipped):
                             self._tile(product, panel, run)
                     continue
-                tiles = (
-                    1 if self.tile.pixels == 1 else ceil_div(product.rows.size, self.tile.pixels)
-                )
+                tiles = ceil_div(product.rows.size, self.tile.pixels)
                 for panel in self._panels(product, skipped):
                     width = len(panel.parts) * self.tile.lanes
-                    distance = select(tiles > 1, panel.depth * width, _AHEAD)
-                    ahead = Lookahead(panel.start + distance, width, tiles)
+                    ahead = Lookahead.of_next_panel(panel.start, width, panel.depth, tiles)
                     for run in self._runs(product):
                         self._tile(product, panel, run, ahead)
 

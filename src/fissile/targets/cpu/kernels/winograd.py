@@ -2,7 +2,7 @@
 
 Squares are taken a chunk at a time. Their inputs are transformed into scratch; for each panel of
 output channels, each of the (m + 2)^2 positions is one matrix product over the chunk; and the
-products are transformed back and stored. The points are 0, 1, -1 (and 2, -2), and infinity.
+products are transformed back and stored.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import numpy as np
 
 from fissile.ir.types import FLOAT32, Array
 from fissile.ops.conv import Conv
+from fissile.targets.cpu import toom_cook
 from fissile.targets.cpu.dsl import (
     Bool,
     Int,
@@ -21,15 +22,14 @@ from fissile.targets.cpu.dsl import (
     Val,
     ceil_div,
     minimum,
-    multiply_add,
     select,
 )
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
+from fissile.targets.cpu.lookahead import Lookahead
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import (
     Depth,
-    Lookahead,
     Sums,
     Tile,
     blocks,
@@ -42,41 +42,6 @@ from fissile.targets.cpu.tile import (
 from fissile.targets.cpu.window import image_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
-
-_WEIGHTS = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
-
-
-def _spread(d: Sequence[Val]) -> list[Val]:
-    """The input transform along one axis."""
-    if len(d) == 4:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    even, odd = multiply_add(d[2], -4.0, d[4]), multiply_add(d[1], -4.0, d[3])
-    upper, lower = d[4] - d[2], d[3] - d[1]
-    return [
-        multiply_add(d[0] - d[2], 4.0, upper),
-        even + odd,
-        even - odd,
-        multiply_add(lower, 2.0, upper),
-        multiply_add(lower, -2.0, upper),
-        multiply_add(lower, -4.0, d[5] - d[3]),
-    ]
-
-
-def _collect(p: Sequence[Val]) -> list[Val]:
-    """The output transform along one axis."""
-    even, odd = p[1] + p[2], p[1] - p[2]
-    if len(p) == 4:
-        return [p[0] + even, odd - p[3]]
-    far_even, far_odd = p[3] + p[4], p[3] - p[4]
-    return [
-        p[0] + even + far_even,
-        multiply_add(far_odd, 2.0, odd),
-        multiply_add(far_even, 4.0, even),
-        multiply_add(far_odd, 8.0, odd) + p[5],
-    ]
 
 
 def _both_axes(
@@ -95,7 +60,7 @@ def winograd(context: Context[Conv]) -> Iterator[Offer]:
     if not (plain and x.dtype == FLOAT32 and context.is_constant(1) and w.shape[1] >= 8):
         return
     if machine.l2:  # without a cache to speak of, memory is worth more than multiplies
-        sizes = (4, 2) if context.fixed else (4,) if w.shape[0] * w.shape[1] <= 2**16 else (2,)
+        sizes = (4, 3, 2) if context.fixed else (4,) if w.shape[0] * w.shape[1] <= 2**16 else (2,)
         if context.weight_type != FLOAT32:  # the larger transform magnifies rounded weights' errors
             sizes = (2,)
         yield from (_offer(context, size) for size in sizes)
@@ -118,10 +83,12 @@ def _offer(context: Context[Conv], size: int) -> Offer:
     tile = replace(tile, stored=context.weight_type)
     floats = positions * depth * padded(filters, tile.unit)
     before = context.op.pads[0][0], context.op.pads[1][0]
-    code = Winograd(size, depth, filters, before, tile, chunk, not resident, context.epilogue)
+    fits_l1 = chunk > tile.pixels and 4 * depth * tile.channels <= machine.l1 // 3
+    level = int(fits_l1) if resident else 2
+    code = Winograd(size, depth, filters, before, tile, chunk, level, context.epilogue)
 
     def pack(weights: Array) -> Array:
-        mix = np.kron(_WEIGHTS[size], _WEIGHTS[size]).astype(FLOAT32)
+        mix = np.kron(toom_cook.WEIGHTS[size], toom_cook.WEIGHTS[size]).astype(FLOAT32)
         taps = pack_panels(weights.transpose(2, 3, 1, 0).reshape(9 * depth, filters), tile)
         panels = np.split(
             taps, range(9 * depth * tile.channels, len(taps), 9 * depth * tile.channels)
@@ -160,7 +127,8 @@ class Winograd(Kernel):
     before: tuple[int, int]
     tile: Tile
     chunk: int
-    fetch_ahead: bool
+    fetch_level: int
+    """The cache into which the next panel is fetched, if any."""
     epilogue: Epilogue
 
     @property
@@ -233,7 +201,7 @@ class Winograd(Kernel):
                     [element(i, j, c, count, no_row[i] | no_column[j]) for i in range(self.side)]
                     for j in range(self.side)
                 )
-                for i, row in enumerate(_both_axes(_spread, square)):
+                for i, row in enumerate(_both_axes(toom_cook.spread, square)):
                     for j, value in enumerate(row):
                         (to + ((i * self.side + j) * padded(self.depth, lanes) + c)).store(value)
 
@@ -247,21 +215,19 @@ class Winograd(Kernel):
                 frame.weights[0].to(self.tile.stored)
                 + (first * positions + position * width) * self.depth
             )
-            ahead = None
-            if self.fetch_ahead:
-                ahead = Lookahead(
-                    panel + width * self.depth, width * fold, ceil_div(count, self.tile.pixels)
-                )
+            steps = self.depth // fold
+            tiles = ceil_div(count if self.fetch_level == 2 else self.chunk, self.tile.pixels)
+            ahead = []
+            if level := self.fetch_level:
+                ahead.append(Lookahead.of_next_panel(panel, width * fold, steps, tiles, level))
             for square, length in runs(code, Span(0, count), self.tile.pixels):
                 sums = Sums.of(code, self.tile, length, channels)
                 source = spread + (
                     square * self.spread_pitch + position * padded(self.depth, lanes)
                 )
-                for c in unrolled(code, self.depth // fold, length * sums.width // lanes):
+                for c in unrolled(code, steps, length * sums.width // lanes, ahead):
                     elements = [source + c * fold + i * self.spread_pitch for i in range(length)]
                     sums.step(elements, panel + c * sums.width)
-                    if ahead is not None:
-                        ahead.step()
                 target = to + (square * self.product_pitch + position * self.block)
                 for i in range(length):
                     for j, total in enumerate(sums[i]):
@@ -283,7 +249,7 @@ class Winograd(Kernel):
                 square = (
                     [product(i, j, c, count) for i in range(self.side)] for j in range(self.side)
                 )
-                for i, row in enumerate(_both_axes(_collect, square)):
+                for i, row in enumerate(_both_axes(toom_cook.collect, square)):
                     cursor = epilogue.at(frame, n, first + c, y + i, x)
                     for j, value in enumerate(row):
                         with code.when(whole or (y + i < bottom) & (x + j < right)):

@@ -1,0 +1,198 @@
+"""Winograd's F(4, 3) along the rows only, for small maps with many weights.
+
+There the time goes to reading weights, and transformed ones are larger. So these are stored as they
+are, and transformed in registers. One tile holds a whole patch of the map, for one vector of output
+channels and one of the six positions, so that each transformed weight serves all of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from fissile.ir.types import FLOAT32, Array, DType
+from fissile.ops.conv import Conv
+from fissile.targets.cpu import toom_cook
+from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, minimum, multiply_add, select
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.frame import Frame, Kernel, Span
+from fissile.targets.cpu.lookahead import Lookahead
+from fissile.targets.cpu.narrow import NARROW, load_weights
+from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tile import Tile, blocks, pack_panels, padded, pieces
+from fissile.targets.cpu.window import image_axes
+from fissile.targets.offer import Offer
+from fissile.targets.registry import kernel
+
+SIZE, POSITIONS, TAPS = 4, 6, 3
+_SPARE_REGISTERS = 6
+"""For the three weights, an input, and the steps of a transform."""
+_MIXES = toom_cook.WEIGHTS[SIZE]
+_SCALES = [float(mix[mix != 0][0]) for mix in _MIXES]
+"""Each position's first factor. The inputs take it, which saves the weights a multiply."""
+
+
+@kernel(CPU, Conv, priority=-1)
+def winograd_rows(context: Context[Conv]) -> Iterator[Offer]:
+    (x, w), op, machine = context.types, context.op, context.machine
+    plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (TAPS, TAPS)
+    if not (plain and x.dtype == FLOAT32 and context.is_constant(1)):
+        return
+    (filters, depth), (count, _, height, width) = w.shape[:2], context.result.shape
+    across, room = -(-width // SIZE), machine.registers - _SPARE_REGISTERS
+    if not (context.fixed and 0 < machine.l2 < w.nbytes and 0 < height * across <= room):
+        return
+    lanes, before = machine.lanes, (op.pads[0][0], op.pads[1][0])
+    slab = max(machine.l1 // 2 // (TAPS**2 * machine.vector_bytes) // lanes, 1) * lanes
+    code = WinogradRows(
+        depth, filters, before, lanes, height, across, slab, context.weight_type, context.epilogue
+    )
+
+    def pack(weights: Array) -> Array:
+        return pack_panels(weights.reshape(filters, -1).T, Tile(1, 1, lanes))
+
+    products = (TAPS * height - sum(op.pads[0])) * across
+    spreading = -(-depth // lanes) * (height + 2) * across * POSITIONS * 4.5
+    each = depth * 0.55 * (POSITIONS * products + 4 * 2 * TAPS)
+    each += height * across * (POSITIONS * 2 + SIZE * context.store_cycles)
+    floats = TAPS**2 * depth * padded(filters, lanes)
+    yield Offer(
+        f"winograd rows {height}x{across * SIZE}" + " bf16" * (code.stored == NARROW),
+        code,
+        cycles=count * (spreading + -(-filters // lanes) * each),
+        granule=(1, lanes, height, across * SIZE),
+        axes=image_axes(4),
+        weights=(context.pack_floats(1, ("winograd rows", lanes), floats, pack),),
+        packed=frozenset({1}),
+        scratch=padded(4 * (code.spread_size + POSITIONS * height * across * lanes), 64),
+        in_place=context.epilogue_operands,
+        repeated=count * spreading,
+        pixels_per_pass=height * across * SIZE,
+    )
+
+
+@dataclass(frozen=True)
+class _Patch:
+    n: Int
+    y: Int
+    x: Int
+    outside: Sequence[Bool]
+    """For each row of its input."""
+
+
+@dataclass(frozen=True)
+class WinogradRows(Kernel):
+    """A patch is `height` rows of `across` segments, each of four pixels.
+
+    Scratch holds its transformed inputs by (row, segment, position), then its sums by position.
+    """
+
+    depth: int
+    filters: int
+    before: tuple[int, int]
+    lanes: int
+    height: int
+    across: int
+    slab: int
+    """So many input channels' weights stay in L1 for all the positions."""
+    stored: DType
+    epilogue: Epilogue
+
+    @property
+    def _pitch(self) -> int:
+        """One vector more than a segment holds, so that segments fall in different cache sets."""
+        return POSITIONS * padded(self.depth, self.lanes) + self.lanes
+
+    @property
+    def spread_size(self) -> int:
+        return (self.height + TAPS - 1) * self.across * self._pitch
+
+    def _spread(self, frame: Frame, row: Int, segment: Int, position: int) -> Pointer:
+        offset = (row * self.across + segment) * self._pitch
+        return frame.scratch.to(FLOAT32) + offset + position * padded(self.depth, self.lanes)
+
+    def _sum(self, frame: Frame, row: Int, segment: Int, position: int) -> Pointer:
+        vector = (position * self.height + row) * self.across + segment
+        return frame.scratch.to(FLOAT32) + (self.spread_size + vector * self.lanes)
+
+    def emit(self, frame: Frame) -> None:
+        code, (batch, channels, rows, columns) = frame.code, frame.region
+        # What the region does not need may not exist yet, so it counts as padding too.
+        bottom = minimum(rows.stop + (TAPS - 1 - self.before[0]), frame.input(0).shape[2])
+        for n in code.loop(*batch):
+            for y in code.loop(*rows, self.height):
+                inputs = [y - self.before[0] + i for i in range(self.height + TAPS - 1)]
+                outside = [(row < 0) | (row >= bottom) for row in inputs]
+                for x in code.loop(*columns, self.across * SIZE):
+                    patch = _Patch(n, y, x, outside)
+                    self._transform(frame, patch, bottom)
+                    for first, count in blocks(code, channels, self.filters, self.lanes):
+                        self._multiply(frame, patch, first)
+                        self._store(frame, patch, first, count)
+
+    def _transform(self, frame: Frame, patch: _Patch, bottom: Int) -> None:
+        code, source, lanes = frame.code, frame.input(0), self.lanes
+        right = minimum(frame.region[3].stop + (TAPS - 1 - self.before[1]), source.shape[3])
+        zero = code.stack(FLOAT32, lanes)
+        zero.store(code.constant(0, FLOAT32, lanes))
+        for i in code.loop(len(patch.outside)):
+            row = patch.y - self.before[0] + i
+            for segment in code.loop(self.across):
+                left = patch.x + segment * SIZE - self.before[1]
+                for c, count in blocks(code, Span(0, self.depth), self.depth, lanes):
+                    elements = []
+                    for column in (left + j for j in range(POSITIONS)):
+                        outside = (row < 0) | (row >= bottom) | (column < 0) | (column >= right)
+                        start = source.at(patch.n, c, row, column).unless(outside, zero)
+                        stride = 1 if source.is_dense(1) else select(outside, 1, source.strides[1])
+                        elements.append(start.load(lanes, count, stride))
+                    for position, value in enumerate(toom_cook.spread(elements)):
+                        to = self._spread(frame, i, segment, position) + c
+                        to.store(value * _SCALES[position])
+
+    def _multiply(self, frame: Frame, patch: _Patch, first: Int) -> None:
+        code, lanes, step = frame.code, self.lanes, TAPS**2 * self.lanes
+        panel = frame.weights[0].to(self.stored) + first * (TAPS**2 * self.depth)
+        ahead = Lookahead(panel + 2 * self.slab * step, step, POSITIONS)
+        places = list(product(range(self.height), range(self.across)))
+        for vector in code.loop(POSITIONS * len(places)):
+            (self._sum(frame, 0, vector, 0)).store(code.constant(0, FLOAT32, lanes))
+        for slab in pieces(code, Span(0, self.depth), self.slab):
+            for position in range(POSITIONS):
+                sums = {at: Variable(self._sum(frame, *at, position).load(lanes)) for at in places}
+                for c in code.loop(*slab):
+                    taps = [panel + (c * step + tap * TAPS * lanes) for tap in range(TAPS)]
+                    weights = [self._weight(row, position) for row in taps]
+                    for i, segment in product(range(len(patch.outside)), range(self.across)):
+                        if patch.outside[i] is True:
+                            continue
+                        element = (self._spread(frame, i, segment, position) + c).reload()
+                        for tap, weight in enumerate(weights):
+                            if total := sums.get((i - tap, segment)):
+                                total.value = multiply_add(element, weight, total.value)
+                    ahead.advance()
+                for at, total in sums.items():
+                    self._sum(frame, *at, position).store(total.value)
+
+    def _weight(self, taps: Pointer, position: int) -> Val:
+        """From one row of the window."""
+        factors = _MIXES[position] / _SCALES[position]
+        terms = [
+            (load_weights(taps + j * self.lanes, self.lanes), f) for j, f in enumerate(factors) if f
+        ]
+        total = terms[0][0]
+        for tap, factor in terms[1:]:
+            total = multiply_add(tap, factor, total)
+        return total
+
+    def _store(self, frame: Frame, patch: _Patch, first: Int, count: int) -> None:
+        code, (*_, rows, columns) = frame.code, frame.region
+        for i in code.loop(minimum(rows.stop - patch.y, self.height)):
+            for segment in code.loop(self.across):
+                x = patch.x + segment * SIZE
+                sums = [self._sum(frame, i, segment, p).load(self.lanes) for p in range(POSITIONS)]
+                cursor = self.epilogue.at(frame, patch.n, first, patch.y + i, x)
+                for j, value in enumerate(toom_cook.collect(sums)):
+                    with code.when(x + j < columns.stop):
+                        cursor.store(value, 1, count, {3: j})

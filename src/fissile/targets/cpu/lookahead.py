@@ -1,0 +1,40 @@
+"""Fetching memory into a cache while a tile computes, a line or two at each turn of its inner loop.
+
+A burst of requests would stall the core as the loads themselves do: few can be in flight at once.
+"""
+
+from __future__ import annotations
+
+from fissile.targets.cpu.dsl import Int, Pointer, Variable, ceil_div, minimum, select
+
+LINE = 64
+"""Bytes in a cache line."""
+NEAR = 4096
+"""Bytes by which a lone tile fetches ahead of itself."""
+
+
+class Lookahead:
+    """Brings `size` elements from `start` into the cache of that `level`, over so many `steps`."""
+
+    def __init__(self, start: Pointer, size: Int, steps: Int, level: int = 2) -> None:
+        self._next, self._per_line = Variable(start), LINE // start.dtype.itemsize
+        self._rate, self._level = ceil_div(size, steps), level
+
+    @staticmethod
+    def of_next_panel(
+        panel: Pointer, width: int, steps: Int, tiles: Int, level: int = 2
+    ) -> Lookahead:
+        """While so many `tiles` each read this panel, which has `steps` rows of `width`.
+
+        Without it, each panel's first tile would wait for memory, and the others leave it idle.
+        """
+        distance = select(tiles > 1, width * steps, NEAR // panel.dtype.itemsize)
+        return Lookahead(panel + distance, width, tiles, level)
+
+    def advance(self, steps: int = 1) -> None:
+        """A rate that is known only at run time gets no more than a line for each step."""
+        here, size = self._next.value, self._rate * steps
+        lines = -(-size // self._per_line) if isinstance(size, int) else steps
+        for line in range(lines):
+            (here + line * self._per_line).prefetch(self._level)
+        self._next.value = here + minimum(size, lines * self._per_line)
