@@ -13,6 +13,7 @@ from fissile.options import Options
 from fissile.passes.attention import recognize_attention
 from fissile.passes.decompose import decompose
 from fissile.passes.fuse import fuse
+from fissile.passes.gates import gate_weights
 from fissile.passes.hints import apply_hints
 from fissile.passes.integer.fold import fold_quantization
 from fissile.passes.integer.narrow_sums import sum_narrow_integers
@@ -79,7 +80,10 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
 
     graph = transform(graph, options, machine.lanes)
     graph = decompose(recognize_attention(graph), runs_whole)
-    graph = graph if options.memory is None else fold_rows_first(graph)
+    if options.memory is not None:
+        graph = fold_rows_first(graph)
+    elif machine.l2 and set(options.named_devices) <= {CPU}:
+        graph = gate_weights(graph)
     graph = decompose(sum_narrow_integers(graph), runs_whole)
     graph = fuse(graph, takes_epilogue)
     # An epilogue that has no kernel must not take its convolution along to the reference target.
