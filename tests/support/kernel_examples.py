@@ -107,6 +107,17 @@ def wide_conv(rng):
 
 
 @corner
+def few_filters_conv(rng):
+    """A last layer, whose vectors run along the input channels."""
+    depth, size = pick(rng, (8, 12, 16, 48)), pick(rng, (1, 3, 3, 9))
+    x = tensor(rng, (1, depth, between(rng, 2, 6), between(rng, 5, 30)))
+    w = tensor(rng, (between(rng, 1, 7), depth, size, size))
+    return example(
+        Conv((1, 1), (1, 1), ((size // 2,) * 2,) * 2), x, w, constants=[1] * flip(rng, 0.8)
+    )
+
+
+@corner
 def computed_weights_conv(rng):
     names = ["conv", "pointwise_conv", "depthwise_conv", "grouped_conv", "conv_transpose"]
     found = wide_conv(rng) if flip(rng, 0.3) else FAMILIES[pick(rng, names)](rng)

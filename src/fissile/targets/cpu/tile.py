@@ -25,6 +25,8 @@ FROM_L2, UNFOLD = 2.55, 3
 """Cycles: for a vector of weights that is not in L1, and to add up two vectors of folded sums."""
 OVERLAP = 0.08
 """The share of the cheaper of loads and multiply-adds that the dearer does not hide."""
+_LEAST_UNIT = 4
+"""Fewer channels in a vector of sums pay only where the whole layer has hardly more."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,13 @@ class Tile:
         if 0 < machine.l2 * 0.4 < panel:
             steps *= 1.3
         stores = -(-channels // self.channels) * -(-self.channels // self.lanes)
-        return steps + (pixels or 1) * stores * UNFOLD * (self.fold - 1)
+        return steps + (pixels or 1) * stores * UNFOLD * self._unfoldings
+
+    @property
+    def _unfoldings(self) -> int:
+        """How many pairs of vectors are added up to give one of finished sums."""
+        vectors = self.fold if self.unit >= _LEAST_UNIT else self.vectors
+        return sum(-(-vectors // 2**n) for n in range(1, self.fold.bit_length()))
 
 
 class Depth(NamedTuple):
@@ -118,8 +126,9 @@ def choose_tile(
 ) -> Tile:
     """The quickest tile for rows of `pixels`, or for long rows of any length."""
     tiles, depth = [], depth or Depth()
-    for fold in (1, 2, 4):
-        fits = fold == 1 or (4 * fold <= machine.lanes and depth.adjacent % fold == 0)
+    least_unit = 1 if channels < 2 * _LEAST_UNIT and machine.l2 else _LEAST_UNIT
+    for fold in (1, 2, 4, 8, 16):
+        fits = fold == 1 or (fold * least_unit <= machine.lanes and depth.adjacent % fold == 0)
         for vectors in range(1, min(-(-channels * fold // machine.lanes), 8) + 1) if fits else ():
             # One register holds the pixel, and one each of the weights.
             most = min((machine.registers - 1 - vectors) // vectors, longest, pixels or longest)
