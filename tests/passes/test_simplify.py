@@ -13,7 +13,7 @@ from fissile.ops.integer.arithmetic import Arithmetic, arithmetic, match_arithme
 from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.softmax import IntegerSoftmax
 from fissile.ops.lines import Accumulate
-from fissile.ops.move import DepthToSpace, SpaceToDepth
+from fissile.ops.move import Concat, DepthToSpace, SpaceToDepth
 from fissile.ops.normalize import Normalize
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.softmax import Softmax
@@ -22,6 +22,7 @@ from fissile.passes.fuse import fuse
 from fissile.passes.layout.assign import assign_layouts
 from fissile.passes.simplify import simplify
 from fissile.passes.simplify.views import collapse_views
+from fissile.plan.timeline.storage import assign_storage
 from fissile.targets.cpu.layouts import demands
 from tests.support.graphs import random_graph, random_integer_graph
 from tests.support.tangles import checked, noise, op_names, products, tangled_graph
@@ -313,3 +314,14 @@ def test_large_weights_are_not_read_and_fold_to_the_same_keys_at_any_size():
 
     assert keys(8) == keys(9)
     assert not {"filters", "matrix"} & set(keys(8))
+
+
+def test_each_concat_of_a_dense_block_extends_the_one_before():
+    b = Builder()
+    features = [b.relu(b.input("x", (1, 4, 6, 6)))]
+    for _ in range(4):
+        seen = b.tanh(b.concat(features, 1))
+        features.append(b.conv(seen, noise(4, seen.shape[1], 3, 3), padding="same"))
+    graph = checked(b.build(b.tanh(b.concat(features, 1))), simplify)
+    assert [len(node.inputs) for node in graph.nodes if isinstance(node.op, Concat)] == [2] * 4
+    assert not [node for node in assign_storage(graph).nodes if "copied" in node.reason]

@@ -1,4 +1,4 @@
-"""Flattens nested concats, and reads a slice of a concat from the one input that it lies in."""
+"""Arranges concats so that their inputs need no copies, and reads slices from the inputs."""
 
 from __future__ import annotations
 
@@ -6,24 +6,31 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import TypeAlias
 
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ops.move import Concat
 from fissile.ops.views import Slice
 from fissile.passes.editor import Editor, edit
 
+_Concats: TypeAlias = dict[tuple[object, ...], Value]
+"""By op, device and inputs."""
+
 
 def simplify_concats(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Concat) for node in graph.nodes):
         return graph
     starts = cache(_starts)
+    earlier: _Concats = {}
 
     def rule(editor: Editor, node: Node) -> Value | None:
         if isinstance(node.op, Slice):
             return _slice(editor, node, node.op, starts)
         if isinstance(node.op, Concat):
             # A nested concat goes into the outermost, which is its only reader.
-            return None if _is_nested(graph, node.output) else _flatten(editor, node)
+            if _is_nested(graph, node.output):
+                return None
+            return _flatten(editor, node) or _extend(editor, node, earlier)
         return None
 
     return edit(graph, rule)
@@ -52,6 +59,19 @@ def _flatten(editor: Editor, node: Node) -> Value | None:
         else:
             leaves.append(editor[x])
     return editor.succeed(node, node.op, leaves, merged=merged[::-1]) if merged else None
+
+
+def _extend(editor: Editor, node: Node, earlier: _Concats) -> Value | None:
+    """Joins the last input to an earlier concat of all the others, as in a dense block.
+
+    Each concat then lies at the start of the next, where it would have needed copies of its own.
+    """
+    *others, last = node.inputs
+    start = earlier.get((node.op, node.device, *others))
+    earlier[node.op, node.device, *node.inputs] = node.output
+    if start is None or start.type.quantization != node.output.type.quantization:
+        return None
+    return editor.succeed(node, node.op, (editor[start], editor[last]))
 
 
 def _slice(
