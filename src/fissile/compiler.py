@@ -19,6 +19,7 @@ from fissile.passes.integer.fold import fold_quantization
 from fissile.passes.integer.narrow_sums import sum_narrow_integers
 from fissile.passes.integer.signedness import prefer_signedness
 from fissile.passes.layout.assign import assign_layouts
+from fissile.passes.planes import by_planes
 from fissile.passes.row_partials import fold_rows_first
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
@@ -79,6 +80,7 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
         return not is_alias(node) and not isinstance(node.op, Map) and placer.takes_epilogue(node)
 
     graph = transform(graph, options, machine.lanes)
+    graph = by_planes(graph, runs_whole)
     graph = decompose(recognize_attention(graph), runs_whole)
     if options.memory is not None:
         graph = fold_rows_first(graph)

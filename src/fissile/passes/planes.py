@@ -1,0 +1,130 @@
+"""Runs a window over a volume as windows over its planes, which the kernels for images can take.
+
+The planes of the first spatial axis become a batch. A convolution is then a sum with one term for
+each tap along that axis, and a pool is one within the planes followed by one across them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from functools import reduce
+from math import prod
+from typing import Any, TypeVar
+
+from fissile.ir.graph import Graph, Node, Value
+from fissile.ops.builder import Builder
+from fissile.ops.conv import Conv, Convolution, ConvTranspose
+from fissile.ops.pool import AveragePool, Pool
+from fissile.ops.visitor import Rewriter, visit
+from fissile.ops.window import Sliding
+
+DEPTH = 2
+"""The axis along which the planes lie."""
+S = TypeVar("S", bound=Sliding)
+
+
+def by_planes(graph: Graph, keeps: Callable[[Node], bool]) -> Graph:
+    """Repeats until no window has more than two axes, apart from those that `keeps` accepts."""
+
+    def is_due(node: Node) -> bool:
+        if not isinstance(node.op, Sliding) or node.output.rank <= 4:
+            return False
+        rounds_once = isinstance(node.op, AveragePool) and node.output.dtype.kind != "f"
+        return all(x.type.size for x in node.inputs) and not rounds_once and not keeps(node)
+
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        x, *rest = (b[value] for value in node.inputs)
+        match node.op if is_due(node) else None:
+            case Conv() as op:
+                return _convolved(b, op, x, rest[0], node.output.shape[DEPTH])
+            case ConvTranspose() as op:
+                return _scattered(b, op, x, rest[0], node.output.shape[DEPTH])
+            case Pool() as op:
+                return _pooled(b, op, x)
+        return None
+
+    while any(map(is_due, graph.nodes)):
+        graph = visit(graph, rule)
+    return graph
+
+
+def _convolved(b: Builder, op: Conv, x: Value, w: Value, planes: int) -> Value:
+    firsts = {tap: tap * op.dilations[0] for tap in range(w.shape[DEPTH])}
+    x = _padded(b, x, op.pads[0], op.input_zero)
+    return _as_volume(b, _sum_of_taps(b, op, x, w, firsts, planes, op.strides[0]), x.shape[0])
+
+
+def _scattered(b: Builder, op: ConvTranspose, x: Value, w: Value, planes: int) -> Value:
+    """Output planes that are a stride apart take the same taps: they are one phase."""
+    stride, taps = op.strides[0], range(w.shape[DEPTH])
+    count = -(-planes // stride)
+    shifts = [[p + op.pads[0][0] - tap * op.dilations[0] for tap in taps] for p in range(stride)]
+    phases = [{t: row[t] // stride for t in taps if row[t] % stride == 0} for row in shifts]
+    reads = [first for phase in phases for first in phase.values()]
+    before, after = max(-min(reads), 0), max(max(reads) + count - x.shape[DEPTH], 0)
+    x = _padded(b, x, (before, after), op.input_zero)
+    sums = {
+        p: _sum_of_taps(b, op, x, w, {t: first + before for t, first in phase.items()}, count, 1)
+        for p, phase in enumerate(phases)
+        if phase
+    }
+    like = next(iter(sums.values()))
+    zeros = b.expand(b.constant(0, like.dtype), like.shape)
+    shape = (like.shape[0], 1, *like.shape[1:])
+    in_turn = b.concat([b.reshape(sums.get(p, zeros), shape) for p in range(stride)], axis=1)
+    volume = _as_volume(b, b.reshape(in_turn, (-1, *like.shape[1:])), x.shape[0])
+    return b.slice(volume, DEPTH, 0, planes)
+
+
+def _sum_of_taps(
+    b: Builder, op: Convolution, x: Value, w: Value, firsts: dict[int, int], count: int, step: int
+) -> Value:
+    """Each tap reads `count` planes, `step` apart, from its first."""
+    terms = []
+    for tap, first in firsts.items():
+        seen = b.slice(x, DEPTH, first, first + (count - 1) * step + 1, step)
+        weights = b.reshape(b.slice(w, DEPTH, tap, tap + 1), (*w.shape[:2], *w.shape[3:]))
+        terms.append(b.apply(_within_planes(op), _as_batch(b, seen), weights))
+    return reduce(b.add, terms)
+
+
+def _pooled(b: Builder, op: Pool, x: Value) -> Value:
+    y = _as_volume(b, b.apply(_within_planes(op), _as_batch(b, x)), x.shape[0])
+    across = replace(
+        op,
+        kernel=(op.kernel[0], 1),
+        strides=(op.strides[0], 1),
+        dilations=(op.dilations[0], 1),
+        pads=(op.pads[0], (0, 0)),
+    )
+    if isinstance(across, AveragePool):
+        across = replace(across, counted=(across.counted[0], (0, 0)))
+    pooled = b.apply(across, b.reshape(y, (*y.shape[:3], prod(y.shape[3:]))))
+    return b.reshape(pooled, (*pooled.shape[:3], *y.shape[3:]))
+
+
+def _within_planes(op: S) -> S:
+    """Each of a window's tuples has an entry for every spatial axis."""
+    by_axis = {field.name: getattr(op, field.name) for field in fields(op)}
+    rest: dict[str, Any] = {name: x[1:] for name, x in by_axis.items() if isinstance(x, tuple)}
+    return replace(op, **rest)
+
+
+def _padded(b: Builder, x: Value, amounts: tuple[int, int], fill: int) -> Value:
+    return b.pad(x, [amounts if axis == DEPTH else (0, 0) for axis in range(x.rank)], fill=fill)
+
+
+def _as_batch(b: Builder, volume: Value) -> Value:
+    """[N, C, D, ...] as [N * D, C, ...]."""
+    swapped = b.transpose(volume, _swap(volume.rank))
+    return b.reshape(swapped, (-1, *swapped.shape[2:]))
+
+
+def _as_volume(b: Builder, batch: Value, count: int) -> Value:
+    swapped = b.reshape(batch, (count, -1, *batch.shape[1:]))
+    return b.transpose(swapped, _swap(swapped.rank))
+
+
+def _swap(rank: int) -> Sequence[int]:
+    return (0, DEPTH, 1, *range(3, rank))
