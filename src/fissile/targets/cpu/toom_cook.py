@@ -1,6 +1,13 @@
 """Winograd's F(m, 3) along one axis: m outputs of a 3-tap filter from m + 2 multiplies.
 
-The points are 0, 1, -1, then 2 and -2 as m needs them, and infinity.
+Inputs are `spread` to as many positions, each is multiplied by a mix of the taps (`WEIGHTS`), and
+the products are `collect`ed. A position stands for a point at which polynomials are evaluated:
+
+    F(2, 3)   0, 1, -1, infinity
+    F(3, 3)   0, 1, -1, 2, infinity
+    F(4, 3)   0, 3/2, -3/2, 2/3, -2/3, infinity
+
+The last have half the rounding error of the usual 1, -1, 2 and -2, for about the same work.
 """
 
 from __future__ import annotations
@@ -9,20 +16,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fissile.ir.types import Array
 from fissile.targets.cpu.dsl import Val, multiply_add
 
-WEIGHTS = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    3: np.array([[3, 0, 0], [-3, -3, -3], [-1, 1, -1], [1, 2, 4], [0, 0, 6]]) / 6,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
+_A, _B = 3 / 2, 2 / 3
+
+
+def _weights(*points: float) -> Array:
+    """The filter's value at each point, over the product of its distances from the others."""
+    rows = [np.array([1, p, p * p]) / np.prod([p - q for q in points if q != p]) for p in points]
+    return np.array([*rows, [0, 0, 1]])
+
+
+WEIGHTS = {2: _weights(0, 1, -1), 3: _weights(0, 1, -1, 2), 4: _weights(0, _A, -_A, _B, -_B)}
 """For each m, what the three taps are multiplied by to give the weight at each position."""
 
 
 def spread(d: Sequence[Val]) -> list[Val]:
-    """The input transform along one axis."""
+    """The input transform."""
     if len(d) == 4:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+        return [d[2] - d[0], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
     if len(d) == 5:
         odd, slope = d[3] - d[1], d[3] - d[2]
         return [
@@ -32,30 +45,26 @@ def spread(d: Sequence[Val]) -> list[Val]:
             odd,
             multiply_add(odd, -2.0, d[4] - d[2]),
         ]
-    even, odd = multiply_add(d[2], -4.0, d[4]), multiply_add(d[1], -4.0, d[3])
-    upper, lower = d[4] - d[2], d[3] - d[1]
-    return [
-        multiply_add(d[0] - d[2], 4.0, upper),
-        even + odd,
-        even - odd,
-        multiply_add(lower, 2.0, upper),
-        multiply_add(lower, -2.0, upper),
-        multiply_add(lower, -4.0, d[5] - d[3]),
-    ]
+    first, last = (multiply_add(d[i + 2], -(_A**2 + _B**2), d[i] + d[i + 4]) for i in (0, 1))
+    middle = []
+    for point, other in ((_A, _B), (_B, _A)):
+        odd, even = (multiply_add(d[i], -(other**2), d[i + 2]) for i in (1, 2))
+        middle += [multiply_add(odd, point, even), multiply_add(odd, -point, even)]
+    return [first, *middle, last]
 
 
 def collect(p: Sequence[Val]) -> list[Val]:
-    """The output transform along one axis."""
+    """The output transform."""
     even, odd = p[1] + p[2], p[1] - p[2]
     if len(p) == 4:
-        return [p[0] + even, odd - p[3]]
+        return [p[0] + even, odd + p[3]]
     if len(p) == 5:
         last = multiply_add(p[3], 4.0, even) + p[4]
         return [p[0] + even + p[3], multiply_add(p[3], 2.0, odd), last]
-    far_even, far_odd = p[3] + p[4], p[3] - p[4]
+    near_even, near_odd = p[3] + p[4], p[3] - p[4]
     return [
-        p[0] + even + far_even,
-        multiply_add(far_odd, 2.0, odd),
-        multiply_add(far_even, 4.0, even),
-        multiply_add(far_odd, 8.0, odd) + p[5],
+        p[0] + even + near_even,
+        multiply_add(odd, _A, near_odd * _B),
+        multiply_add(even, _A**2, near_even * _B**2),
+        multiply_add(odd, _A**3, multiply_add(near_odd, _B**3, p[5])),
     ]

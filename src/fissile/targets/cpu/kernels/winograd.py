@@ -236,21 +236,15 @@ class Winograd(Kernel):
     def _store(self, frame: Frame, at: Sequence[Int], channels: int, products: Pointer) -> None:
         code, lanes, (n, first, y, x) = frame.code, self.tile.lanes, at
         bottom, right = frame.region[2].stop, frame.region[3].stop
-        epilogue, bias = self.epilogue.without_bias(frame, axis=1)
 
-        def product(i: int, j: int, c: Int, count: int) -> Val:
-            value = (products + c + (i * self.side + j) * self.block).load(lanes)
-            if bias is None or (i, j) != (1, 1):  # that product enters every output once
-                return value
-            return value + bias.at(0, first + c, 0, 0).load(lanes, count, bias.strides[1])
+        def product(i: int, j: int, c: Int) -> Val:
+            return (products + c + (i * self.side + j) * self.block).load(lanes)
 
         for whole in code.either((y + self.size <= bottom) & (x + self.size <= right)):
             for c, count in blocks(code, Span(0, channels), channels, lanes):
-                square = (
-                    [product(i, j, c, count) for i in range(self.side)] for j in range(self.side)
-                )
+                square = ([product(i, j, c) for i in range(self.side)] for j in range(self.side))
                 for i, row in enumerate(_both_axes(toom_cook.collect, square)):
-                    cursor = epilogue.at(frame, n, first + c, y + i, x)
+                    cursor = self.epilogue.at(frame, n, first + c, y + i, x)
                     for j, value in enumerate(row):
                         with code.when(whole or (y + i < bottom) & (x + j < right)):
                             cursor.store(value, 1, count, {3: j})

@@ -26,8 +26,8 @@ from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
 SIZE, POSITIONS, TAPS = 4, 6, 3
-_SPARE_REGISTERS = 6
-"""For the three weights, an input, and the steps of a transform."""
+_SPARE_REGISTERS = 8
+"""For the three weights, an input, and the factors and steps of a transform."""
 _MIXES = toom_cook.WEIGHTS[SIZE]
 _SCALES = [float(mix[mix != 0][0]) for mix in _MIXES]
 """Each position's first factor. The inputs take it, which saves the weights a multiply."""
