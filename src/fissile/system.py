@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 ROOT = Path("/")
 """Where Linux has /proc and /sys. Other systems have neither, so they read as empty."""
 _HUGE_PAGE = 2**21
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 def _read(path: Path) -> str:
@@ -142,7 +143,10 @@ def allocate(nbytes: int) -> NDArray[Any]:
 
 
 def address(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
+    try:  # several times quicker, but only for what is writeable and contiguous
+        return ctypes.addressof(_first_byte(array))
+    except (TypeError, ValueError):
+        return int(array.__array_interface__["data"][0])
 
 
 # Native code

@@ -15,7 +15,7 @@ from fissile.ir.types import Array, DType, TensorType
 
 def take_inputs(feeds: object, declared: Mapping[str, TensorInfo]) -> list[Array]:
     """In the model's order. An array that is already right is not copied."""
-    if not isinstance(feeds, Mapping):
+    if type(feeds) is not dict and not isinstance(feeds, Mapping):
         if len(declared) != 1:
             raise InputError(
                 f"give a dict of the inputs {_names(declared)}, not a {type(feeds).__name__}"

@@ -44,11 +44,9 @@ class Plan:
         watch: Watch | None = None,
     ) -> dict[str, Array]:
         """All the outputs. Nothing is checked here: the arrays must have the program's types."""
-        program = self.executable.program
-        results = {
-            name: out[name] if out and name in out else new_output(name, type)
-            for name, type in program.outputs.items()
-        }
+        program, results = self.executable.program, {}
+        for name, type in program.outputs.items():
+            results[name] = out[name] if out and name in out else new_output(name, type)
         if watch is not None:
             watch.begin(program)
         self.executable.run([*inputs, *results.values()], watch)

@@ -11,7 +11,7 @@ import gc
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -123,8 +123,10 @@ class Routes:
         if leg is None:
             with self._lock, _collector_paused():
                 leg, held = self._trace(inputs, trail, check(inputs))
-        with suppress(KeyError):  # another thread has just dropped it
+        try:  # noqa: SIM105, since `suppress` would cost a small model a twentieth of its time
             self._recent.move_to_end(leg)
+        except KeyError:  # another thread has just dropped it
+            pass
         return leg.plan, inputs if leg.reads is None else [held[at] for at in leg.reads]
 
     def _trace(

@@ -14,7 +14,7 @@ import numpy as np
 
 from fissile.errors import DeviceError, Error, InputError
 from fissile.ir.types import INT64, Array
-from fissile.plan.emit.driver import CANCELLED, CallField, run_function
+from fissile.plan.emit.driver import CANCELLED, OF_SEGMENT, CallField, run_function
 from fissile.plan.emit.table import encode
 from fissile.plan.emit.task import task_function
 from fissile.plan.program import Group, Program
@@ -27,6 +27,7 @@ from fissile.targets.work import Run, Runner, Work
 
 LONG_CYCLES = 1e9
 """A longer run leaves the calling thread free, so that Ctrl-C reaches it."""
+_STATUS = int(CallField.STATUS)
 
 
 class Segment(Protocol):
@@ -86,7 +87,7 @@ class NativeSegment:
             CallField.TASK: self._task(watched=False),
             CallField.STATUS: 0,
         }
-        self._settings = [(int(field), value) for field, value in settings.items()]
+        self._settings = np.array([settings[CallField(i)] for i in range(OF_SEGMENT)], INT64).data
         entry = self._loader.load(run_function, partial(run_function, machine))
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(entry)
         offers = (stage.pace.offer for stage in table.stages.values())
@@ -99,15 +100,14 @@ class NativeSegment:
 
     def run(self, workspace: Workspace, tensors: Sequence[Array], watch: Watch | None) -> None:
         call = workspace.call
-        for field, value in self._settings:
-            call[field] = value
+        call[:OF_SEGMENT] = self._settings
         if watch is not None:
             self._run_watched(workspace, tensors, watch)
         elif self._is_long:
             self._run_aside(workspace, tensors, lambda: None)
         else:
             self._entry(workspace.address)
-        if status := call[CallField.STATUS]:
+        if status := call[_STATUS]:
             stage = self._stages[status]
             assert stage.pace.offer is not None
             raise InputError(f"node {stage.node.name!r}: {stage.pace.offer.fault}")

@@ -23,20 +23,24 @@ class CallField(IntEnum):
     TABLE = 0
     KERNELS = 1
     WEIGHTS = 2
-    CALLER = 3
-    """KERNELS, WEIGHTS and CALLER each point to a list of addresses."""
-    ARENA = 4
-    TASK = 5
-    PARALLEL_FOR = 6
-    """0, or `(pool, task, call, tasks, workers)`, which returns once all tasks have run."""
-    POOL = 7
-    GROUP = 8
-    """The position of the group that is running."""
-    STATUS = 9
+    TASK = 3
+    STATUS = 4
     """Anything but 0 ends the run: CANCELLED, or the position of a stage that faulted."""
+    CALLER = 5
+    """KERNELS, WEIGHTS and CALLER each point to a list of addresses."""
+    ARENA = 6
+    PARALLEL_FOR = 7
+    """0, or `(pool, task, call, tasks, workers)`, which returns once all tasks have run."""
+    POOL = 8
+    GROUP = 9
+    """The position of the group that is running."""
     WATCH = 10
     """For a watched task: a word for each of the table's, where it adds up progress and time."""
     SIZE = 11
+
+
+OF_SEGMENT = int(CallField.CALLER)
+"""So many fields, at the start, are set anew for each segment."""
 
 
 def run_function(machine: Machine) -> Code:
