@@ -14,6 +14,7 @@ from fissile.passes.attention import recognize_attention
 from fissile.passes.decompose import decompose
 from fissile.passes.fuse import fuse
 from fissile.passes.gates import gate_weights
+from fissile.passes.group_norms import unflatten_group_norms
 from fissile.passes.hints import apply_hints
 from fissile.passes.integer.fold import fold_quantization
 from fissile.passes.integer.narrow_sums import sum_narrow_integers
@@ -80,7 +81,7 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
         return not is_alias(node) and not isinstance(node.op, Map) and placer.takes_epilogue(node)
 
     graph = transform(graph, options, machine.lanes)
-    graph = by_planes(graph, runs_whole)
+    graph = by_planes(unflatten_group_norms(graph), runs_whole)
     graph = decompose(recognize_attention(graph), runs_whole)
     if options.memory is not None:
         graph = fold_rows_first(graph)

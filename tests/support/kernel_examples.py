@@ -172,6 +172,13 @@ def long_normalize(rng):
 
 
 @corner
+def groups_of_channels(rng):
+    """Row-major, this is an image with its channels last, in groups of a few."""
+    x = tensor(rng, (between(rng, 1, 2), 3, 5, between(rng, 1, 21), pick(rng, (2, 3, 4, 8))))
+    return example(pick(rng, (Normalize((1, 2, 4), 1e-5), Softmax((1, 4)))), x + 100)
+
+
+@corner
 def resize_any_axes(rng):
     shape, how = any_shape(rng, 1, 3), pick(rng, Interpolation)
     axes = []

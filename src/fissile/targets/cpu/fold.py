@@ -14,7 +14,18 @@ from math import prod
 from fissile.ir.types import FLOAT32, FLOAT64, INT32
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable, minimum, select
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.nest import Axis, Part, finish, known, merged, moved, ordered, strips, walk
+from fissile.targets.cpu.nest import (
+    Axis,
+    Part,
+    continues,
+    finish,
+    known,
+    merged,
+    moved,
+    ordered,
+    strips,
+    walk,
+)
 
 UNROLL = 4
 _BLOCK = 256
@@ -55,6 +66,8 @@ class Fibres:
     lanes: int
     across: Axis | None = None
     parts: Sequence[Part] = ()
+    bundle: int = 1
+    """So many neighbouring lanes, across, belong to one result. A fold gives it to each."""
 
     @property
     def code(self) -> Code:
@@ -66,6 +79,12 @@ class Fibres:
             yield Spot(self.pointers, (0,) * len(self.pointers), 1, 1, 0, 0)
         else:
             yield from self._across(self.pointers, self.across, 0)
+
+    def firsts(self) -> list[Val]:
+        """For each of the vectors that a fold gives, one of the elements behind each lane."""
+        leaders = [lane - lane % self.bundle for lane in range(self.lanes)]
+        vectors = [spot.load().splat(self.lanes) for spot in self.results()]
+        return [vector.shuffle(leaders) if self.bundle > 1 else vector for vector in vectors]
 
     def _across(self, pointers: Sequence[Pointer], axis: Axis, index: Int) -> Iterator[Spot]:
         for group, (first, filled) in enumerate(self.parts):
@@ -152,6 +171,9 @@ class Fibres:
 
     def _joined(self, values: list[Val], join: Callable[[Val, Val], Val]) -> list[Val]:
         if self.across is not None:
+            for bit in range(self.bundle.bit_length() - 1):
+                partners = [lane ^ 1 << bit for lane in range(self.lanes)]
+                values = [join(value, value.shuffle(partners)) for value in values]
             return values
         total = values[0]
         for value in values[1:]:
@@ -168,16 +190,32 @@ def fibres(
     pointers: Sequence[Pointer],
     lanes: int,
     unroll: int = UNROLL,
+    bundles: bool = False,
 ) -> Iterator[Fibres]:
-    """Loops over the results. Axes are in logical order, and the last operand is the input."""
+    """Loops over the results. Axes are in logical order, and the last operand is the input.
+
+    A caller that writes every element, rather than every result, may allow `bundles`.
+    """
     count = len(pointers)
     outer, inner = merged(ordered(kept, -1), count), merged(ordered(folded, -1), count)
-    if _cost(inner[0], lanes) + _joining(inner, lanes) < _cost(outer[0], lanes):
+    bundle = _bundle(inner, outer[0], lanes) if bundles else 1
+    if bundle > 1:
+        outer[0] = Axis(outer[0].size * bundle, inner.pop(0).strides)
+    elif _cost(inner[0], lanes) + _joining(inner, lanes) < _cost(outer[0], lanes):
         yield from (Fibres(start, inner, lanes) for start in walk(outer, pointers))
         return
     for start in walk(outer[1:], pointers):
         for parts in strips(start[0].code, outer[0].size, lanes, unroll):
-            yield Fibres(start, inner, lanes, outer[0], parts)
+            yield Fibres(start, inner, lanes, outer[0], parts, bundle)
+
+
+def _bundle(folded: Sequence[Axis], kept: Axis, lanes: int) -> int:
+    """How many lanes a short folded axis takes, if it lies just inside the kept one; or else 1."""
+    short = folded[0]
+    if len(folded) > 1 and isinstance(short.size, int) and short.size < lanes:
+        is_dense = known(short.strides[-1], 1) and continues(short, kept) is True
+        return short.size if is_dense and lanes % short.size == 0 else 1
+    return 1
 
 
 def _cost(axis: Axis, lanes: int) -> float:

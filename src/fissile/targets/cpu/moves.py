@@ -11,7 +11,7 @@ from fissile.targets.cpu.dsl import Code, Int, Pointer, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Span
 from fissile.targets.cpu.lowering import can_lower
-from fissile.targets.cpu.nest import Axis, known, lanes_for, long_axes, ordered, results
+from fissile.targets.cpu.nest import Axis, known, lanes_for, long_axes, ordered
 from fissile.targets.cpu.sweep import sweep
 from fissile.targets.cpu.target import Context
 
@@ -57,7 +57,7 @@ class Boxes:
     """Writes boxes of the output through the epilogue. The frame is `unwrapped`."""
 
     def __init__(self, frame: Frame, epilogue: Epilogue, dtype: DType) -> None:
-        self._frame, self._views = frame, results(frame, epilogue)
+        self._frame, self._views = frame, epilogue.views(frame)
         self._body = argument(0, dtype) if epilogue.body is None else epilogue.body
 
     def axis(self, along: int, size: Int, source_stride: Int, step: Int = 1) -> Axis:

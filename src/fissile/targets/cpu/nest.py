@@ -112,11 +112,6 @@ def unwrapped(frame: Frame, axes: Sequence[Sequence[int | None]] = ()) -> Iterat
     yield from split(list(rings))
 
 
-def results(frame: Frame, epilogue: Epilogue) -> list[View]:
-    """The output, and then the epilogue's operands."""
-    return [frame.output, *(frame.input(i) for i in range(epilogue.arity, len(frame.views)))]
-
-
 def corner(frame: Frame, views: Sequence[View]) -> list[Pointer]:
     """Where the region starts in views that line up with the output."""
     return [view.at(*(span.start for span in frame.region)) for view in views]

@@ -117,7 +117,13 @@ def instance_normalization(
     b: Tracer, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
     y = b.apply(Normalize(_axes_from(x, 2), epsilon), x)
-    return affine(b, y, _per_channel(b, scale, x), _per_channel(b, bias, x))
+    scale, bias = _per_channel(b, scale, x), _per_channel(b, bias, x)
+    # PyTorch spells a group normalisation so, with the real scale and bias after a reshape.
+    return y if _is_all(scale, 1) and _is_all(bias, 0) else affine(b, y, scale, bias)
+
+
+def _is_all(x: Value, number: float) -> bool:
+    return x.constant is not None and bool((x.array == number).all())
 
 
 @rule("GroupNormalization")

@@ -23,7 +23,6 @@ from fissile.targets.cpu.nest import (
     merged,
     moved,
     ordered,
-    results,
     strips,
     times,
     unwrapped,
@@ -37,7 +36,7 @@ from fissile.targets.registry import kernel
 
 def _others(frame: Frame, epilogue: Epilogue, axis: int) -> tuple[Axis, list[Axis], list[Pointer]]:
     """The line, the axes across lines, and the start. The last operand is the input."""
-    views = [*results(frame, epilogue), frame.input(0)]
+    views = [*epilogue.views(frame), frame.input(0)]
     axes = axes_of(frame, views, range(len(frame.region)))
     line = axes.pop(axis)
     return line, merged(ordered(axes, -1), len(views)), corner(frame, views)

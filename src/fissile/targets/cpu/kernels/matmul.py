@@ -33,7 +33,6 @@ from fissile.targets.cpu.nest import (
     known,
     merged,
     moved,
-    results,
     strips,
     times,
     unwrapped,
@@ -55,7 +54,7 @@ from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel
 
 LEFT, RIGHT, BIAS = -3, -2, -1
-"""Operands of the loop nest, after those of `results`."""
+"""Operands of the loop nest, after those of `Epilogue.views`."""
 _STREAMS = 8
 
 
@@ -160,7 +159,7 @@ class _Product(Kernel):
             epilogue, bias = self.epilogue.without_bias(part, rank - 1)
             left = part.input(0)
             views = [
-                *results(part, self.epilogue),
+                *self.epilogue.views(part),
                 left.picked([*leading, rank - 2, None]),
                 right.picked([*leading, None, rank - 1]),
                 part.output if bias is None else bias,

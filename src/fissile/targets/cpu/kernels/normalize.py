@@ -15,7 +15,8 @@ from fissile.targets.cpu.dsl import Int, Val, maximum
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.fold import Fibres, Spot, fibres
 from fissile.targets.cpu.frame import Frame, Kernel
-from fissile.targets.cpu.nest import axes_of, corner, known, long_axes, results, unwrapped
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.nest import axes_of, corner, known, long_axes, unwrapped
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
@@ -60,14 +61,21 @@ class _Groups(Kernel):
 
     def emit(self, frame: Frame) -> None:
         for part in unwrapped(frame):
-            views = [*results(part, self.epilogue), part.input(0)]
+            views = [*self.epilogue.views(part), part.input(0)]
             kept = axes_of(part, views, (a for a in range(len(part.region)) if a not in self.axes))
             folded = axes_of(part, views, sorted(self.axes))
             count: Int = 1
             for axis in folded:
                 count = count * axis.size
-            for some in fibres(kept, folded, corner(part, views), frame.machine.lanes, unroll=2):
+            start, lanes = corner(part, views), frame.machine.lanes
+            for some in fibres(
+                kept, folded, start, lanes, self._vectors(frame.machine), bundles=True
+            ):
                 self._group(some, frame.code.index(count).to(FLOAT32))
+
+    def _vectors(self, machine: Machine) -> int:
+        """How many vectors of groups go side by side."""
+        return 2
 
     @abstractmethod
     def _group(self, some: Fibres, count: Val) -> None:
@@ -110,6 +118,10 @@ class Standardise(_Groups):
     epsilon: float
     centre: bool
 
+    def _vectors(self, machine: Machine) -> int:
+        """The more of each pixel a pass takes, the better memory keeps up."""
+        return max(machine.registers // 4, 2) if machine.l2 else 2
+
     def _group(self, some: Fibres, count: Val) -> None:
         element = self._centred(some, count) if self.centre else Spot.load
         squares = some.total(count.like(0), lambda spot: (x := element(spot)) * x)
@@ -120,7 +132,7 @@ class Standardise(_Groups):
     def _centred(self, some: Fibres, count: Val) -> Callable[[Spot], Val]:
         """Finds the means, and gives what loads an element less its group's."""
         # Measured from one of the group's own elements, a mean far from 0 costs no accuracy.
-        origins = [spot.load().splat(some.lanes) for spot in some.results()]
+        origins = some.firsts()
         sums = some.total(count.like(0), lambda spot: spot.load() - origins[spot.group])
         means = [total / count for total in sums]
         return lambda spot: spot.load() - origins[spot.group] - means[spot.group]

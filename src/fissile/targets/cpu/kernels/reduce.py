@@ -15,7 +15,7 @@ from fissile.targets.cpu.fold import UNROLL, Fibres, Spot, fibres
 from fissile.targets.cpu.frame import Frame, Kernel, View
 from fissile.targets.cpu.lowering import divide, greatest, least
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.nest import Axis, axes_of, corner, lanes_for, results, unwrapped
+from fissile.targets.cpu.nest import Axis, axes_of, corner, lanes_for, unwrapped
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
@@ -70,7 +70,7 @@ class Fold(Kernel):
         for part in unwrapped(frame, [places]):
             x, outputs = part.input(0), range(len(part.region))
             lined_up = x.picked([places.index(a) if a in places else None for a in outputs])
-            views: list[View] = [*results(part, self.epilogue), lined_up]
+            views: list[View] = [*self.epilogue.views(part), lined_up]
             kept = axes_of(part, views, [place for place in places if place is not None])
             still = (0,) * (len(views) - 1)
             folded = [Axis(x.shape[axis], (*still, x.strides[axis])) for axis in self.op.axes]
