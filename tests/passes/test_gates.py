@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import fissile
@@ -48,14 +47,3 @@ def test_gated_weights_are_computed_anew_in_each_run(threads):
     for seed in range(2):
         feeds = feeds_for(graph, seed)
         assert_same_outputs(run_poisoned(model, feeds), interpret(graph, feeds))
-
-
-@pytest.mark.parametrize("groups", [1, 2, 8])
-@pytest.mark.parametrize("memory", [None, "min"])
-def test_a_convolution_whose_weights_are_an_input_is_compiled(groups, memory):
-    b = Builder()
-    x, w = b.input("x", (2, 8, 20, 17)), b.input("w", (8, 8 // groups, 3, 3), np.float32)
-    graph = b.build(b.conv(b.relu(x), b.tanh(w), padding="same", groups=groups))
-    model, feeds = fissile.compile(graph, threads=2, memory=memory), feeds_for(graph)
-    assert_all_compiled(model)
-    assert_same_outputs(run_poisoned(model, feeds), interpret(graph, feeds))

@@ -20,7 +20,7 @@ from fissile.ops.visitor import visit
 from fissile.ops.window import Sliding
 from fissile.passes.fuse import fuse
 from fissile.passes.layout.assign import assign_layouts, layout_copies
-from fissile.passes.layout.demand import ANY, ROW_MAJOR, Demand, Want
+from fissile.passes.layout.demand import ANY, Demand, Want
 from fissile.passes.layout.links import Wanted, layout_of, natural_link
 from fissile.passes.simplify import simplify
 from fissile.targets.cpu.layouts import demands as cpu
@@ -37,7 +37,7 @@ def strict(order_of, penalty=inf):
 
     def demands(node):
         if isinstance(node.op, MatMul):
-            return Demand((ROW_MAJOR, ROW_MAJOR), ROW_MAJOR)
+            return Demand((Want(), Want()), Want())
         if not isinstance(node.op, Sliding):
             return None
         want = Want(order_of(node.output.rank), penalty=penalty)
@@ -146,7 +146,7 @@ def fewest_bytes(graph, demands):
     values = [*graph.inputs, *(node.output for node in graph.nodes)]
     every = {x: list(permutations(layout_of(x.shape))) for x in values}
     made = {x: [layout_of(x.shape)] for x in graph.inputs}
-    reads = {x: [(Wanted.of(ROW_MAJOR, x.shape), x)] * graph.is_output(x) for x in values}
+    reads = {x: [(Wanted.of(Want(), x.shape), x)] * graph.is_output(x) for x in values}
     for node in graph.nodes:
         y, demand = node.output, demands(node)
         made[y] = list(

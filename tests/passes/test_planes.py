@@ -63,3 +63,18 @@ def test_a_small_unet_of_volumes(options):
     assert_all_compiled(model)
     assert model.report.macs_uncut == graph.macs
     assert_same_outputs(run_poisoned(model, feeds), interpret(graph, feeds))
+
+
+def test_planes_that_no_tap_reaches_take_no_weights():
+    b = Builder()
+    graph = b.build(
+        b.conv_transpose(b.input("x", (1, 2, 16, 32, 32)), noise(2, 16, 1, 1, 1), stride=2)
+    )
+    flat = by_planes(graph, lambda node: False)
+    assert max(x.type.size for n in flat.nodes for x in n.inputs if x.constant is not None) == 32
+
+
+def test_a_very_deep_window_stays_one_node():
+    b = Builder()
+    graph = b.build(b.conv(b.input("x", (1, 1, 1024, 2, 2)), noise(1, 1, 1024, 1, 1)))
+    assert by_planes(graph, lambda node: False) is graph

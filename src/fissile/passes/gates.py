@@ -20,11 +20,8 @@ _PRODUCT = Map.binary(Fn.MUL, FLOAT32)
 
 def gate_weights(graph: Graph) -> Graph:
     gates = {node: found for node in graph.nodes if (found := _gate_before(graph, node))}
-    dropped = {node.inputs[0].producer for node in gates}
 
     def rule(editor: Editor, node: Node) -> Value | None:
-        if node in dropped:  # only the convolution read it, so nothing has to stand for it
-            return node.output
         if node not in gates:
             return None
         (image, gate), product = gates[node], node.inputs[0].producer

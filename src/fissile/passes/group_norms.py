@@ -9,6 +9,7 @@ from __future__ import annotations
 from math import prod
 
 from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.limits import MOST_AXES
 from fissile.ops.normalize import Normalize
 from fissile.ops.views import Reshape
 from fissile.passes.editor import Editor, edit
@@ -36,7 +37,7 @@ def _unflatten(editor: Editor, node: Node) -> Value | None:
         return None
     members = flat.shape[2] // prod(image.shape[2:])
     shape = (*flat.shape[:2], members, *image.shape[2:])
-    if members in _AWKWARD:
+    if members in _AWKWARD or len(shape) > MOST_AXES:
         return None
     over = Normalize(tuple(range(2, len(shape))), op.epsilon, op.centre)
     normalised = editor.apply(over, editor.reshape(editor[image], shape))

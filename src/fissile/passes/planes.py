@@ -13,6 +13,7 @@ from math import prod
 from typing import Any, TypeVar
 
 from fissile.ir.graph import Graph, Node, Value
+from fissile.ir.limits import MOST_AXES
 from fissile.ops.builder import Builder
 from fissile.ops.conv import Conv, Convolution, ConvTranspose
 from fissile.ops.pool import AveragePool, Pool
@@ -21,6 +22,8 @@ from fissile.ops.window import Sliding
 
 DEPTH = 2
 """The axis along which the planes lie."""
+MOST_TERMS = 64
+"""Each is a node, so a deeper window is left as it is."""
 S = TypeVar("S", bound=Sliding)
 
 
@@ -28,7 +31,12 @@ def by_planes(graph: Graph, keeps: Callable[[Node], bool]) -> Graph:
     """Repeats until no window has more than two axes, apart from those that `keeps` accepts."""
 
     def is_due(node: Node) -> bool:
-        if not isinstance(node.op, Sliding) or node.output.rank <= 4:
+        if (
+            not isinstance(node.op, Conv | ConvTranspose | Pool)
+            or not 4 < node.output.rank < MOST_AXES
+        ):
+            return False
+        if isinstance(node.op, Convolution) and _terms(node.op, node.inputs[1]) > MOST_TERMS:
             return False
         rounds_once = isinstance(node.op, AveragePool) and node.output.dtype.kind != "f"
         return all(x.type.size for x in node.inputs) and not rounds_once and not keeps(node)
@@ -47,6 +55,10 @@ def by_planes(graph: Graph, keeps: Callable[[Node], bool]) -> Graph:
     while any(map(is_due, graph.nodes)):
         graph = visit(graph, rule)
     return graph
+
+
+def _terms(op: Convolution, w: Value) -> int:
+    return max(prod(w.shape[DEPTH:-2]), prod(op.strides[:-2]))
 
 
 def _convolved(b: Builder, op: Conv, x: Value, w: Value, planes: int) -> Value:
@@ -69,12 +81,19 @@ def _scattered(b: Builder, op: ConvTranspose, x: Value, w: Value, planes: int) -
         for p, phase in enumerate(phases)
         if phase
     }
-    like = next(iter(sums.values()))
-    zeros = b.expand(b.constant(0, like.dtype), like.shape)
-    shape = (like.shape[0], 1, *like.shape[1:])
-    in_turn = b.concat([b.reshape(sums.get(p, zeros), shape) for p in range(stride)], axis=1)
-    volume = _as_volume(b, b.reshape(in_turn, (-1, *like.shape[1:])), x.shape[0])
-    return b.slice(volume, DEPTH, 0, planes)
+    return b.slice(_as_volume(b, _in_turn(b, sums, stride), x.shape[0]), DEPTH, 0, planes)
+
+
+def _in_turn(b: Builder, phases: dict[int, Value], period: int) -> Value:
+    """One batch, which takes a plane from each phase in turn. Missing phases are zeros."""
+    parts, done = [], 0
+    for phase, batch in phases.items():
+        gaps = (phase - done, period - 1 - phase if phase == max(phases) else 0)
+        single = b.reshape(batch, (batch.shape[0], 1, *batch.shape[1:]))
+        parts.append(b.pad(single, [(0, 0), gaps, *[(0, 0)] * (batch.rank - 1)]))
+        done = phase + 1
+    joined = b.concat(parts, axis=1)
+    return b.reshape(joined, (-1, *joined.shape[2:]))
 
 
 def _sum_of_taps(

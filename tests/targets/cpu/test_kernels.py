@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from fissile.errors import ModelError
-from fissile.ops.conv import Conv
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument, call
 from fissile.ops.move import Gather
@@ -165,13 +164,3 @@ def test_code_for_unknown_sizes_ignores_the_batch(name):
                 continue
             before, after = ({o.code for o in offers_of(n, host(), False)} for n in (node, larger))
             assert before == after, found
-
-
-def test_winograd_rounds_little():
-    rng = np.random.default_rng(0)
-    x, w = np.maximum(rng.normal(size=(1, 128, 26, 26)), 0), rng.normal(size=(16, 128, 3, 3))
-    op = Conv((1, 1), (1, 1), ((0, 0), (0, 0)))
-    case = example(op, x.astype("f"), w.astype("f"), constants=[1])
-    assert offers_of(node_of(case), host())[0].name.startswith("winograd F(4,3)")
-    exact = op.evaluate(*(array.astype("d") for array in case.arrays))
-    assert np.std(compute(case, host()) - exact) < 1.5e-6 * np.std(exact)

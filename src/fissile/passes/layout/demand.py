@@ -24,7 +24,6 @@ class Want:
 
 
 ANY = Want(penalty=0)
-ROW_MAJOR = Want()
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,31 @@
-"""Fetching memory into a cache while a tile computes, a line or two at each turn of its inner loop.
+"""Fetching memory into a cache while a tile computes, a few lines at each turn of its inner loop.
 
 A burst of requests would stall the core as the loads themselves do: few can be in flight at once.
 """
 
 from __future__ import annotations
 
-from fissile.targets.cpu.dsl import Int, Pointer, Variable, ceil_div, minimum, select
+from fissile.targets.cpu.dsl import Int, Pointer, Variable, ceil_div, maximum, minimum, select
 
 LINE = 64
 """Bytes in a cache line."""
 NEAR = 4096
 """Bytes by which a lone tile fetches ahead of itself."""
+MOST_LINES = 8
+"""For one step: as many as the widest panel's row."""
+L1, L2 = 1, 2
 
 
 class Lookahead:
     """Brings `size` elements from `start` into the cache of that `level`, over so many `steps`."""
 
-    def __init__(self, start: Pointer, size: Int, steps: Int, level: int = 2) -> None:
+    def __init__(self, start: Pointer, size: Int, steps: Int, level: int = L2) -> None:
         self._next, self._per_line = Variable(start), LINE // start.dtype.itemsize
-        self._rate, self._level = ceil_div(size, steps), level
+        self._rate, self._level = ceil_div(size, maximum(steps, 1)), level
 
     @staticmethod
     def of_next_panel(
-        panel: Pointer, width: int, steps: Int, tiles: Int, level: int = 2
+        panel: Pointer, width: int, steps: Int, tiles: Int, level: int = L2
     ) -> Lookahead:
         """While so many `tiles` each read this panel, which has `steps` rows of `width`.
 
@@ -34,7 +37,9 @@ class Lookahead:
     def advance(self, steps: int = 1) -> None:
         """A rate that is known only at run time gets no more than a line for each step."""
         here, size = self._next.value, self._rate * steps
-        lines = -(-size // self._per_line) if isinstance(size, int) else steps
+        lines = steps
+        if isinstance(size, int):
+            lines = min(-(-size // self._per_line), MOST_LINES * steps)
         for line in range(lines):
             (here + line * self._per_line).prefetch(self._level)
         self._next.value = here + minimum(size, lines * self._per_line)

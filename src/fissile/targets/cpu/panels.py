@@ -101,4 +101,5 @@ class Panels:
         size = min(2 * self.size, frame.machine.l2 // 5 // self.tile.stored.itemsize)
         if size < _FEW_WEIGHTS or self.tile.pixels == 1:
             return []
-        return [Lookahead(self.panel(frame, 1, frame.region[1].start, 0), size, steps)]
+        own = frame.weights[0].to(self.tile.stored) + frame.region[1].start * self.steps
+        return [Lookahead(own + self.size, size, steps)]

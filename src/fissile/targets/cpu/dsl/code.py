@@ -102,6 +102,12 @@ class Code:
         """An uninitialised array. A kernel's whole frame must stay under 4 KiB."""
         return Pointer(self, dtype, self.allocate(f"[{count * dtype.itemsize} x i8], align 16"))
 
+    def filled(self, number: float, dtype: DType, count: int) -> Pointer:
+        """As `stack`, with this number in each element."""
+        array = self.stack(dtype, count)
+        array.store(self.constant(number, dtype, count))
+        return array
+
     # Instructions
 
     def statement(self, text: str) -> None:

@@ -135,7 +135,7 @@ class Products(Kernel):
                             self._tile(frame, block, run, stage, extras)
                     continue
                 tiles = batch.size * rows.size * ceil_div(pixels.size, self.tile.pixels)
-                for block in self._blocks(frame, group, inside, select(tiles > 0, tiles, 1)):
+                for block in self._blocks(frame, group, inside, tiles):
                     for run in each_run(group):
                         self._tile(frame, block, run, stage, extras)
 

@@ -38,6 +38,7 @@ from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
 
 _ROWS_DOWN, _VECTORS_ACROSS = 8, 8
+"""The size of a slab. Going down one finds the rows that windows share still in L1."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,7 @@ class Channelwise(Kernel):
         frame = as_image(frame)
         code, (batch, channels, rows, columns) = frame.code, frame.region
         source = frame.input(0)
-        outside = code.stack(source.dtype, self.lanes)
-        outside.store(code.constant(self.padding(source.dtype), source.dtype, self.lanes))
-        # Going down a narrow slab finds the rows that windows share still in L1.
+        outside = code.filled(self.padding(source.dtype), source.dtype, self.lanes)
         down = _ROWS_DOWN if frame.machine.l2 and self.rows.span > self.rows.stride else 1
         for n in code.loop(*batch):
             for band in pieces(code, rows, down):

@@ -8,7 +8,7 @@ from math import prod
 
 from fissile.ir.types import FLOAT32
 from fissile.ops.conv import Convolution
-from fissile.targets.cpu.dsl import Int, Pointer, ceil_div, maximum, select
+from fissile.targets.cpu.dsl import Int, Pointer, ceil_div, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.lookahead import Lookahead
@@ -110,11 +110,10 @@ class Direct(Kernel):
     def emit(self, frame: Frame) -> None:
         frame = as_image(frame)
         code, (batch, _, rows, columns), tile = frame.code, frame.region, self.tile
-        zero = code.stack(FLOAT32, tile.fold)
-        zero.store(code.constant(0, FLOAT32, tile.fold))
+        zero = code.filled(0, FLOAT32, tile.fold)
         for phase in self.columns.each_phase(code):
             across = ceil_div(phase.pixels(columns).size, tile.pixels)
-            tiles = maximum(batch.size * rows.size * across, 1)
+            tiles = batch.size * rows.size * across
             if self.panels_outermost:
                 for block in self._blocks(frame):
                     ahead = self.panels.fetch_next(block.panel, block.channels, tiles)

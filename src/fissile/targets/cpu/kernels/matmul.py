@@ -56,6 +56,7 @@ from fissile.targets.registry import kernel
 LEFT, RIGHT, BIAS = -3, -2, -1
 """Operands of the loop nest, after those of `Epilogue.views`."""
 _STREAMS = 8
+"""The parts of a long panel that a single row reads side by side."""
 
 
 @kernel(CPU, MatMul)

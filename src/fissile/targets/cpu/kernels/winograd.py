@@ -26,7 +26,7 @@ from fissile.targets.cpu.dsl import (
 )
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
-from fissile.targets.cpu.lookahead import Lookahead
+from fissile.targets.cpu.lookahead import L1, L2, Lookahead
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tile import (
     Depth,
@@ -53,11 +53,16 @@ def _both_axes(
         yield transform(row)
 
 
+def is_plain_3x3(context: Context[Conv]) -> bool:
+    (x, w), op = context.types, context.op
+    is_plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (3, 3)
+    return is_plain and x.dtype == FLOAT32 and context.is_constant(1)
+
+
 @kernel(CPU, Conv, priority=1)
 def winograd(context: Context[Conv]) -> Iterator[Offer]:
-    (x, w), op, machine = context.types, context.op, context.machine
-    plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (3, 3)
-    if not (plain and x.dtype == FLOAT32 and context.is_constant(1) and w.shape[1] >= 8):
+    w, machine = context.types[1], context.machine
+    if not is_plain_3x3(context) or w.shape[1] < 8:
         return
     if machine.l2:  # without a cache to speak of, memory is worth more than multiplies
         sizes = (4, 3, 2) if context.fixed else (4,) if w.shape[0] * w.shape[1] <= 2**16 else (2,)
@@ -84,7 +89,7 @@ def _offer(context: Context[Conv], size: int) -> Offer:
     floats = positions * depth * padded(filters, tile.unit)
     before = context.op.pads[0][0], context.op.pads[1][0]
     fits_l1 = chunk > tile.pixels and 4 * depth * tile.channels <= machine.l1 // 3
-    level = int(fits_l1) if resident else 2
+    level = L2 if not resident else L1 if fits_l1 else None
     code = Winograd(size, depth, filters, before, tile, chunk, level, context.epilogue)
 
     def pack(weights: Array) -> Array:
@@ -127,7 +132,7 @@ class Winograd(Kernel):
     before: tuple[int, int]
     tile: Tile
     chunk: int
-    fetch_level: int
+    fetch_level: int | None
     """The cache into which the next panel is fetched, if any."""
     epilogue: Epilogue
 
@@ -155,8 +160,7 @@ class Winograd(Kernel):
         total = across * ceil_div(rows.size, self.size)
         spread = frame.scratch.to(FLOAT32)
         products = spread + self.chunk * self.spread_pitch
-        zero = code.stack(FLOAT32, self.tile.lanes)
-        zero.store(code.constant(0, FLOAT32, self.tile.lanes))
+        zero = code.filled(0, FLOAT32, self.tile.lanes)
 
         def corner(square: Int) -> tuple[Int, Int]:
             y, x = square // across, square % across
@@ -216,7 +220,7 @@ class Winograd(Kernel):
                 + (first * positions + position * width) * self.depth
             )
             steps = self.depth // fold
-            tiles = ceil_div(count if self.fetch_level == 2 else self.chunk, self.tile.pixels)
+            tiles = ceil_div(count if self.fetch_level == L2 else self.chunk, self.tile.pixels)
             ahead = []
             if level := self.fetch_level:
                 ahead.append(Lookahead.of_next_panel(panel, width * fold, steps, tiles, level))

@@ -17,6 +17,7 @@ from fissile.targets.cpu import toom_cook
 from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, minimum, multiply_add, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
+from fissile.targets.cpu.kernels.winograd import is_plain_3x3
 from fissile.targets.cpu.lookahead import Lookahead
 from fissile.targets.cpu.narrow import NARROW, load_weights
 from fissile.targets.cpu.target import CPU, Context
@@ -35,9 +36,8 @@ _SCALES = [float(mix[mix != 0][0]) for mix in _MIXES]
 
 @kernel(CPU, Conv, priority=-1)
 def winograd_rows(context: Context[Conv]) -> Iterator[Offer]:
-    (x, w), op, machine = context.types, context.op, context.machine
-    plain = op.strides == op.dilations == (1, 1) and op.groups == 1 and w.shape[2:] == (TAPS, TAPS)
-    if not (plain and x.dtype == FLOAT32 and context.is_constant(1)):
+    w, op, machine = context.types[1], context.op, context.machine
+    if not is_plain_3x3(context):
         return
     (filters, depth), (count, _, height, width) = w.shape[:2], context.result.shape
     across, room = -(-width // SIZE), machine.registers - _SPARE_REGISTERS
@@ -134,8 +134,7 @@ class WinogradRows(Kernel):
     def _transform(self, frame: Frame, patch: _Patch, bottom: Int) -> None:
         code, source, lanes = frame.code, frame.input(0), self.lanes
         right = minimum(frame.region[3].stop + (TAPS - 1 - self.before[1]), source.shape[3])
-        zero = code.stack(FLOAT32, lanes)
-        zero.store(code.constant(0, FLOAT32, lanes))
+        zero = code.filled(0, FLOAT32, lanes)
         for i in code.loop(len(patch.outside)):
             row = patch.y - self.before[0] + i
             for segment in code.loop(self.across):
