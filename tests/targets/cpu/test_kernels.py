@@ -14,7 +14,7 @@ from fissile.ops.scatter import Scatter
 from fissile.ops.softmax import Softmax
 from fissile.targets.cpu.assemble import assembly
 from fissile.targets.cpu.frame import generate
-from fissile.targets.cpu.lowering import can_lower
+from fissile.targets.cpu.functions.lowering import can_lower
 from fissile.targets.cpu.machine import MACHINES, host
 from tests.support.kernel_examples import CORNERS, all_examples, with_epilogue
 from tests.support.kernels import (

@@ -7,7 +7,7 @@ import pytest
 
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument, call
-from fissile.targets.cpu.lowering import can_lower
+from fissile.targets.cpu.functions.lowering import can_lower
 from tests.support.kernels import compute, runnable_machines
 from tests.support.ops import example
 

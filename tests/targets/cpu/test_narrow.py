@@ -7,7 +7,7 @@ import pytest
 import fissile
 from fissile.api import dispatcher_of
 from fissile.ir.interpret import interpret
-from fissile.targets.cpu.narrow import narrowed
+from fissile.targets.cpu.tiling.narrow import narrowed
 from tests.support.answers import assert_same
 from tests.support.files import model_path
 from tests.support.running import run_poisoned

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fissile.ops.expression import Expr, Fn
 from fissile.targets.cpu.dsl import Int, Pointer, Val
 from fissile.targets.cpu.frame import Frame, View
-from fissile.targets.cpu.lowering import lower
+from fissile.targets.cpu.functions.lowering import lower
 
 
 @dataclass(frozen=True)

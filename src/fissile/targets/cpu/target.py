@@ -16,10 +16,10 @@ from fissile.ops.elementwise import Fused, core_of
 from fissile.ops.views import Slice
 from fissile.targets.cpu import kernels
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.lowering import can_lower, expression_cycles
+from fissile.targets.cpu.functions.lowering import can_lower, expression_cycles
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.narrow import FEW_WEIGHTS, NARROW, narrowed
 from fissile.targets.cpu.signature import MOST_OPERANDS
+from fissile.targets.cpu.tiling.narrow import FEW_WEIGHTS, NARROW, narrowed
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import Setting, Target, target
 

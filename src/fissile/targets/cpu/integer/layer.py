@@ -10,7 +10,7 @@ from fissile.ops.matmul import MatMul
 from fissile.targets.cpu.integer.dot import holds, is_narrow
 from fissile.targets.cpu.integer.requantize import Finishing, finishing
 from fissile.targets.cpu.target import Context
-from fissile.targets.cpu.window import Slide, slides
+from fissile.targets.cpu.tiling.window import Slide, slides
 
 
 def can_pack(context: Context[Convolution | MatMul]) -> bool:

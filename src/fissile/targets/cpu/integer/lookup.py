@@ -9,7 +9,7 @@ import numpy as np
 from fissile.ir.types import INT8, INT32, UINT8, DType
 from fissile.targets.cpu.dsl import Code, Pointer, Val, select
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.shuffles import part_of
+from fissile.targets.cpu.nests.shuffles import part_of
 
 
 def _constant_table(code: Code, contents: bytes, dtype: DType) -> Pointer:

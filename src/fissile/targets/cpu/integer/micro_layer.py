@@ -15,8 +15,8 @@ from fissile.targets.cpu.frame import View
 from fissile.targets.cpu.integer.dot import holds
 from fissile.targets.cpu.integer.requantize import Finish, Finishing
 from fissile.targets.cpu.target import Context
-from fissile.targets.cpu.tile import padded
-from fissile.targets.cpu.window import Slide
+from fissile.targets.cpu.tiling.loops import padded
+from fissile.targets.cpu.tiling.window import Slide
 from fissile.targets.offer import Weights
 
 

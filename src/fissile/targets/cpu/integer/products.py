@@ -29,11 +29,12 @@ from fissile.targets.cpu.dsl.values import mangled
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.integer.dot import Dot, DotSums, Group
 from fissile.targets.cpu.integer.requantize import Finish, Piece
-from fissile.targets.cpu.lookahead import Lookahead
-from fissile.targets.cpu.nest import equal, known
-from fissile.targets.cpu.shuffles import lane_sums, next_power_of_two
-from fissile.targets.cpu.tile import Tile, blocks, padded, runs, vectors_of
-from fissile.targets.cpu.window import Phase, Slide, as_image
+from fissile.targets.cpu.nests.nest import equal, known
+from fissile.targets.cpu.nests.shuffles import lane_sums, next_power_of_two
+from fissile.targets.cpu.tiling.lookahead import Lookahead
+from fissile.targets.cpu.tiling.loops import blocks, padded, runs, vectors_of
+from fissile.targets.cpu.tiling.tile import Tile
+from fissile.targets.cpu.tiling.window import Phase, Slide, as_image
 
 _UNROLLED_STEPS = 4
 

@@ -19,12 +19,12 @@ from fissile.ops.expression import Expr, Fn, argument
 from fissile.targets.cpu.dsl import Int, Val
 from fissile.targets.cpu.epilogue import Cursor
 from fissile.targets.cpu.frame import Frame
+from fissile.targets.cpu.functions.lowering import expression_cycles
 from fissile.targets.cpu.integer.saturation import Saturation, weave
 from fissile.targets.cpu.integer.scaling import SCALING_CYCLES, Scaling, choose_scaling, scaled_sums
 from fissile.targets.cpu.integer.tabulate import replaced
-from fissile.targets.cpu.lowering import expression_cycles
-from fissile.targets.cpu.nest import known
-from fissile.targets.cpu.shuffles import joined, part_of
+from fissile.targets.cpu.nests.nest import known
+from fissile.targets.cpu.nests.shuffles import joined, part_of
 from fissile.targets.cpu.target import Context
 
 BATCH = 4

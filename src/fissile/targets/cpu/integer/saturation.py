@@ -12,7 +12,7 @@ from fissile.ops.expression import Expr, Fn
 from fissile.ops.integer.sign import unflipped
 from fissile.targets.cpu.dsl import Val, maximum, minimum
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.shuffles import joined, part_of
+from fissile.targets.cpu.nests.shuffles import joined, part_of
 
 _PACKS = {16: "sse2.{}.128", 32: "avx2.{}", 64: "avx512.{}.512"}
 

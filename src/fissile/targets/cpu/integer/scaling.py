@@ -9,8 +9,8 @@ import numpy as np
 
 from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT32, Array
 from fissile.ops.functions import rescale as fixed_rescale
-from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import Val, select
+from fissile.targets.cpu.functions import maths
 from fissile.targets.cpu.integer.rescale import rescale, rescale_down
 from fissile.targets.cpu.integer.saturation import Saturation
 from fissile.targets.cpu.machine import Machine

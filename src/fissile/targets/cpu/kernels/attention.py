@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from fissile.ir.types import FLOAT32
 from fissile.ops.attention import Attention
 from fissile.ops.expression import Expr, argument
-from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import (
     Int,
     Pointer,
@@ -27,11 +26,13 @@ from fissile.targets.cpu.dsl import (
 )
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
-from fissile.targets.cpu.lowering import can_lower, expression_cycles, lower
-from fissile.targets.cpu.nest import Part, known, strips, times
+from fissile.targets.cpu.functions import maths
+from fissile.targets.cpu.functions.lowering import can_lower, expression_cycles, lower
+from fissile.targets.cpu.nests.nest import Part, known, strips, times
+from fissile.targets.cpu.nests.transpose import load_block, row_blocks
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import Tile, choose_tile, padded, runs
-from fissile.targets.cpu.transpose import load_block, row_blocks
+from fissile.targets.cpu.tiling.loops import padded, runs
+from fissile.targets.cpu.tiling.tile import Tile, choose_tile
 from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel
 

@@ -9,8 +9,8 @@ from fissile.ops.move import DepthToSpace, SpaceToDepth
 from fissile.targets.cpu.dsl import Int, Pointer, ceil_div, maximum, minimum
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
-from fissile.targets.cpu.moves import Boxes, can_move, each_span, move_cycles, positions
-from fissile.targets.cpu.nest import times, unwrapped
+from fissile.targets.cpu.nests.moves import Boxes, can_move, each_span, move_cycles, positions
+from fissile.targets.cpu.nests.nest import times, unwrapped
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel

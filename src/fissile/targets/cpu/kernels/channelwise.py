@@ -32,8 +32,8 @@ from fissile.targets.cpu.dsl import (
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import blocks, padded, pieces, runs
-from fissile.targets.cpu.window import Phase, Slide, as_image, image_axes, slides
+from fissile.targets.cpu.tiling.loops import blocks, padded, pieces, runs
+from fissile.targets.cpu.tiling.window import Phase, Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
 

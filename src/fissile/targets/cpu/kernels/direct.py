@@ -11,21 +11,14 @@ from fissile.ops.conv import Convolution
 from fissile.targets.cpu.dsl import Int, Pointer, ceil_div, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
-from fissile.targets.cpu.lookahead import Lookahead
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.panels import Panels
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import (
-    Depth,
-    Sums,
-    Tile,
-    blocks,
-    choose_tile,
-    runs,
-    unrolled,
-    vectors_of,
-)
-from fissile.targets.cpu.window import Phase, Slide, as_image, image_axes, slides
+from fissile.targets.cpu.tiling.lookahead import Lookahead
+from fissile.targets.cpu.tiling.loops import blocks, runs, unrolled, vectors_of
+from fissile.targets.cpu.tiling.panels import Panels
+from fissile.targets.cpu.tiling.sums import Sums
+from fissile.targets.cpu.tiling.tile import Depth, Tile, choose_tile
+from fissile.targets.cpu.tiling.window import Phase, Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 

@@ -10,10 +10,10 @@ from fissile.ops.convert import Reinterpret
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, argument
 from fissile.targets.cpu.frame import Frame, Kernel
-from fissile.targets.cpu.lowering import can_lower, expression_cycles
-from fissile.targets.cpu.moves import move_cycles
-from fissile.targets.cpu.nest import axes_of, corner, long_axes, unwrapped
-from fissile.targets.cpu.sweep import lanes_of, short_axes, sweep
+from fissile.targets.cpu.functions.lowering import can_lower, expression_cycles
+from fissile.targets.cpu.nests.moves import move_cycles
+from fissile.targets.cpu.nests.nest import axes_of, corner, long_axes, unwrapped
+from fissile.targets.cpu.nests.sweep import lanes_of, short_axes, sweep
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel

@@ -12,9 +12,9 @@ from fissile.ops.scatter import Scatter
 from fissile.targets.cpu.dsl import Int, Val, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, View
-from fissile.targets.cpu.lowering import can_lower
-from fissile.targets.cpu.moves import Boxes, can_move, memory_order, move_cycles, positions
-from fissile.targets.cpu.nest import (
+from fissile.targets.cpu.functions.lowering import can_lower
+from fissile.targets.cpu.nests.moves import Boxes, can_move, memory_order, move_cycles, positions
+from fissile.targets.cpu.nests.nest import (
     Followed,
     axes_of,
     corner,
@@ -25,9 +25,9 @@ from fissile.targets.cpu.nest import (
     strips,
     unwrapped,
 )
-from fissile.targets.cpu.sweep import sweep
+from fissile.targets.cpu.nests.sweep import sweep
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import padded
+from fissile.targets.cpu.tiling.loops import padded
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 

@@ -14,8 +14,9 @@ from fissile.targets.cpu.integer.layer import Layer, can_pack, is_depthwise
 from fissile.targets.cpu.integer.products import Products
 from fissile.targets.cpu.integer.requantize import Finish, Finishing
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import choose_tile, padded
-from fissile.targets.cpu.window import image_axes
+from fissile.targets.cpu.tiling.loops import padded
+from fissile.targets.cpu.tiling.tile import choose_tile
+from fissile.targets.cpu.tiling.window import image_axes
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
 

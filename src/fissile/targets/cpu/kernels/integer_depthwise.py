@@ -20,10 +20,10 @@ from fissile.targets.cpu.integer.dot import Dot, Instruction, Ready
 from fissile.targets.cpu.integer.layer import Layer, can_pack, is_depthwise
 from fissile.targets.cpu.integer.requantize import BATCH, Finish, Piece
 from fissile.targets.cpu.integer.saturation import weave
-from fissile.targets.cpu.shuffles import joined, unpacked
+from fissile.targets.cpu.nests.shuffles import joined, unpacked
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import blocks, padded, runs
-from fissile.targets.cpu.window import Column, Slide, as_image, image_axes, slides
+from fissile.targets.cpu.tiling.loops import blocks, padded, runs
+from fissile.targets.cpu.tiling.window import Column, Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 

@@ -16,12 +16,14 @@ from fissile.targets.cpu.integer.layer import Layer, can_pack
 from fissile.targets.cpu.integer.products import Products
 from fissile.targets.cpu.integer.requantize import Finish
 from fissile.targets.cpu.kernels.integer_conv import products_offer
-from fissile.targets.cpu.moves import positions
-from fissile.targets.cpu.nest import known, strips, times, unwrapped
-from fissile.targets.cpu.shuffles import joined
+from fissile.targets.cpu.nests.moves import positions
+from fissile.targets.cpu.nests.nest import known, strips, times, unwrapped
+from fissile.targets.cpu.nests.shuffles import joined
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import Sums, Tile, blocks, choose_tile, padded, runs, vectors_of
-from fissile.targets.cpu.window import Slide
+from fissile.targets.cpu.tiling.loops import blocks, padded, runs, vectors_of
+from fissile.targets.cpu.tiling.sums import Sums
+from fissile.targets.cpu.tiling.tile import Tile, choose_tile
+from fissile.targets.cpu.tiling.window import Slide
 from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel
 

@@ -11,10 +11,10 @@ from fissile.ir.types import INT32, INT64, UINT8, DType
 from fissile.ops.integer.sums import WideningSum
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.targets.cpu.dsl import Int, Val, Variable, minimum, select
-from fissile.targets.cpu.fold import Fibres, Spot
 from fissile.targets.cpu.kernels.reduce import Fold, reduce
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.nest import known, lanes_for
+from fissile.targets.cpu.nests.fold import Fibres, Spot
+from fissile.targets.cpu.nests.nest import known, lanes_for
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel

@@ -14,10 +14,10 @@ from fissile.targets.cpu.epilogue import Cursor, Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel
 from fissile.targets.cpu.integer.saturation import Saturation
 from fissile.targets.cpu.kernels.resize import tap_table
-from fissile.targets.cpu.shuffles import next_power_of_two, part_of
+from fissile.targets.cpu.nests.shuffles import next_power_of_two, part_of
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import blocks, vectors_of
-from fissile.targets.cpu.window import image_axes
+from fissile.targets.cpu.tiling.loops import blocks, vectors_of
+from fissile.targets.cpu.tiling.window import image_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 

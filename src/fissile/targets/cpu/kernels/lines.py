@@ -11,9 +11,9 @@ from fissile.ops.lines import Accumulate, ArgSort
 from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, minimum, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel
-from fissile.targets.cpu.lowering import can_lower, lower
-from fissile.targets.cpu.moves import can_move
-from fissile.targets.cpu.nest import (
+from fissile.targets.cpu.functions.lowering import can_lower, lower
+from fissile.targets.cpu.nests.moves import can_move
+from fissile.targets.cpu.nests.nest import (
     Axis,
     axes_of,
     corner,
@@ -29,7 +29,7 @@ from fissile.targets.cpu.nest import (
     walk,
 )
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import padded
+from fissile.targets.cpu.tiling.loops import padded
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 

@@ -22,9 +22,7 @@ from fissile.targets.cpu.dsl import (
 )
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
-from fissile.targets.cpu.lookahead import Lookahead
-from fissile.targets.cpu.narrow import load_weights
-from fissile.targets.cpu.nest import (
+from fissile.targets.cpu.nests.nest import (
     Axis,
     Part,
     axes_of,
@@ -38,18 +36,13 @@ from fissile.targets.cpu.nest import (
     unwrapped,
     walk,
 )
+from fissile.targets.cpu.nests.transpose import load_block, row_blocks
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import (
-    Sums,
-    Tile,
-    blocks,
-    choose_tile,
-    pack_panels,
-    padded,
-    runs,
-    vectors_of,
-)
-from fissile.targets.cpu.transpose import load_block, row_blocks
+from fissile.targets.cpu.tiling.lookahead import Lookahead
+from fissile.targets.cpu.tiling.loops import blocks, padded, runs, vectors_of
+from fissile.targets.cpu.tiling.narrow import load_weights
+from fissile.targets.cpu.tiling.sums import Sums
+from fissile.targets.cpu.tiling.tile import Tile, choose_tile, pack_panels
 from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel
 

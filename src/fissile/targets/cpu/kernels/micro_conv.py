@@ -30,8 +30,8 @@ from fissile.targets.cpu.integer.micro_layer import (
 from fissile.targets.cpu.integer.requantize import Finish
 from fissile.targets.cpu.kernels.integer_matmul import Packed
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import blocks, padded, vectors_of
-from fissile.targets.cpu.window import Slide, as_image, image_axes
+from fissile.targets.cpu.tiling.loops import blocks, padded, vectors_of
+from fissile.targets.cpu.tiling.window import Slide, as_image, image_axes
 from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel
 

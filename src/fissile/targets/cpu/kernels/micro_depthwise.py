@@ -27,8 +27,8 @@ from fissile.targets.cpu.integer.micro_layer import (
 )
 from fissile.targets.cpu.integer.requantize import Finish
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import blocks, padded, vectors_of
-from fissile.targets.cpu.window import Slide, as_image, image_axes, slides
+from fissile.targets.cpu.tiling.loops import blocks, padded, vectors_of
+from fissile.targets.cpu.tiling.window import Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from fissile.ir.types import FLOAT32
 from fissile.ops.normalize import Normalize
 from fissile.ops.softmax import Softmax
-from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import Int, Val, maximum
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.fold import Fibres, Spot, fibres
 from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.functions import maths
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.nest import axes_of, corner, known, long_axes, unwrapped
+from fissile.targets.cpu.nests.fold import Fibres, Spot, fibres
+from fissile.targets.cpu.nests.nest import axes_of, corner, known, long_axes, unwrapped
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel

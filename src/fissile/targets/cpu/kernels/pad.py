@@ -10,7 +10,7 @@ from fissile.ops.move import Border, Pad
 from fissile.targets.cpu.dsl import Bool, Int, maximum, minimum, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
-from fissile.targets.cpu.moves import (
+from fissile.targets.cpu.nests.moves import (
     Boxes,
     can_move,
     each_span,
@@ -18,8 +18,8 @@ from fissile.targets.cpu.moves import (
     move_cycles,
     positions,
 )
-from fissile.targets.cpu.nest import Axis, unwrapped
-from fissile.targets.cpu.sweep import short_axes
+from fissile.targets.cpu.nests.nest import Axis, unwrapped
+from fissile.targets.cpu.nests.sweep import short_axes
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel

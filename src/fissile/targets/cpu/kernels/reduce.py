@@ -11,11 +11,11 @@ from fissile.ops.pool import highest, lowest
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.targets.cpu.dsl import Int, Val, maximum, minimum, select
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.fold import UNROLL, Fibres, Spot, fibres
 from fissile.targets.cpu.frame import Frame, Kernel, View
-from fissile.targets.cpu.lowering import divide, greatest, least
+from fissile.targets.cpu.functions.lowering import divide, greatest, least
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.nest import Axis, axes_of, corner, lanes_for, unwrapped
+from fissile.targets.cpu.nests.fold import UNROLL, Fibres, Spot, fibres
+from fissile.targets.cpu.nests.nest import Axis, axes_of, corner, lanes_for, unwrapped
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel

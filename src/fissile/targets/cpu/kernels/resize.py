@@ -14,10 +14,10 @@ from fissile.ops.resize import Resize, Sampling
 from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, multiply_add
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel
-from fissile.targets.cpu.moves import can_move, memory_order, move_cycles, positions
-from fissile.targets.cpu.nest import lanes_for, long_axes, strips, times, unwrapped
-from fissile.targets.cpu.shuffles import can_permute, next_power_of_two, permuted
-from fissile.targets.cpu.sweep import short_axes
+from fissile.targets.cpu.nests.moves import can_move, memory_order, move_cycles, positions
+from fissile.targets.cpu.nests.nest import lanes_for, long_axes, strips, times, unwrapped
+from fissile.targets.cpu.nests.shuffles import can_permute, next_power_of_two, permuted
+from fissile.targets.cpu.nests.sweep import short_axes
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel

@@ -14,7 +14,6 @@ import numpy as np
 
 from fissile.ir.types import FLOAT32, Array
 from fissile.ops.conv import Conv
-from fissile.targets.cpu import toom_cook
 from fissile.targets.cpu.dsl import (
     Bool,
     Int,
@@ -26,20 +25,13 @@ from fissile.targets.cpu.dsl import (
 )
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
-from fissile.targets.cpu.lookahead import L1, L2, Lookahead
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import (
-    Depth,
-    Sums,
-    Tile,
-    blocks,
-    choose_tile,
-    pack_panels,
-    padded,
-    runs,
-    unrolled,
-)
-from fissile.targets.cpu.window import image_axes
+from fissile.targets.cpu.tiling import toom_cook
+from fissile.targets.cpu.tiling.lookahead import L1, L2, Lookahead
+from fissile.targets.cpu.tiling.loops import blocks, padded, runs, unrolled
+from fissile.targets.cpu.tiling.sums import Sums
+from fissile.targets.cpu.tiling.tile import Depth, Tile, choose_tile, pack_panels
+from fissile.targets.cpu.tiling.window import image_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 

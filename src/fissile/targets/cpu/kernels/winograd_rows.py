@@ -13,16 +13,17 @@ from itertools import product
 
 from fissile.ir.types import FLOAT32, Array, DType
 from fissile.ops.conv import Conv
-from fissile.targets.cpu import toom_cook
 from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, minimum, multiply_add, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.kernels.winograd import is_plain_3x3
-from fissile.targets.cpu.lookahead import Lookahead
-from fissile.targets.cpu.narrow import NARROW, load_weights
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tile import Tile, blocks, pack_panels, padded, pieces
-from fissile.targets.cpu.window import image_axes
+from fissile.targets.cpu.tiling import toom_cook
+from fissile.targets.cpu.tiling.lookahead import Lookahead
+from fissile.targets.cpu.tiling.loops import blocks, padded, pieces
+from fissile.targets.cpu.tiling.narrow import NARROW, load_weights
+from fissile.targets.cpu.tiling.tile import Tile, pack_panels
+from fissile.targets.cpu.tiling.window import image_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from fissile.ir.types import FLOAT32, FLOAT64, INT16, INT32, UINT8
 from fissile.targets.cpu.dsl import Val, Variable, maximum, minimum, multiply_add, select
-from fissile.targets.cpu.fitting import Coefficients, polynomial, through
+from fissile.targets.cpu.functions.fitting import Coefficients, polynomial, through
 
 LN2, LOG2E = math.log(2), 1 / math.log(2)
 _WHOLE = 1.5 * 2**23

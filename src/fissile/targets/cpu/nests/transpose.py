@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from fissile.ir.types import BOOL, UINT8
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, minimum
-from fissile.targets.cpu.nest import known, times
-from fissile.targets.cpu.shuffles import deinterleaved, interleaved, joined, next_power_of_two
+from fissile.targets.cpu.nests.nest import known, times
+from fissile.targets.cpu.nests.shuffles import deinterleaved, interleaved, joined, next_power_of_two
 
 
 def row_blocks(code: Code, size: Int, most: int) -> Iterator[tuple[Int, int]]:

@@ -14,7 +14,7 @@ from math import prod
 from fissile.ir.types import FLOAT32, FLOAT64, INT32
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable, minimum, select
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.nest import (
+from fissile.targets.cpu.nests.nest import (
     Axis,
     Part,
     continues,

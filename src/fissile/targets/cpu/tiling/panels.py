@@ -13,10 +13,11 @@ from fissile.ir.op import Op
 from fissile.ir.types import FLOAT32, Array
 from fissile.targets.cpu.dsl import Int, Pointer
 from fissile.targets.cpu.frame import Frame
-from fissile.targets.cpu.lookahead import Lookahead
-from fissile.targets.cpu.shuffles import joined
+from fissile.targets.cpu.nests.shuffles import joined
 from fissile.targets.cpu.target import Context
-from fissile.targets.cpu.tile import Tile, pack_panels, padded, vectors_of
+from fissile.targets.cpu.tiling.lookahead import Lookahead
+from fissile.targets.cpu.tiling.loops import padded, vectors_of
+from fissile.targets.cpu.tiling.tile import Tile, pack_panels
 from fissile.targets.offer import Offer
 
 _FEW_WEIGHTS = 4096

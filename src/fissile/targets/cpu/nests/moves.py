@@ -10,9 +10,9 @@ from fissile.ops.expression import Expr, Fn, argument
 from fissile.targets.cpu.dsl import Code, Int, Pointer, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Span
-from fissile.targets.cpu.lowering import can_lower
-from fissile.targets.cpu.nest import Axis, known, lanes_for, long_axes, ordered
-from fissile.targets.cpu.sweep import sweep
+from fissile.targets.cpu.functions.lowering import can_lower
+from fissile.targets.cpu.nests.nest import Axis, known, lanes_for, long_axes, ordered
+from fissile.targets.cpu.nests.sweep import sweep
 from fissile.targets.cpu.target import Context
 
 

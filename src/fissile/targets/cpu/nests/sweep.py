@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from fissile.ir.types import TensorType
 from fissile.ops.expression import Expr, Fn
 from fissile.targets.cpu.dsl import Pointer, Val
-from fissile.targets.cpu.lowering import expression_cycles, lower
+from fissile.targets.cpu.functions.lowering import expression_cycles, lower
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.nest import (
+from fissile.targets.cpu.nests.nest import (
     Axis,
     continues,
     known,
@@ -22,8 +22,8 @@ from fissile.targets.cpu.nest import (
     strips,
     walk,
 )
-from fissile.targets.cpu.shuffles import next_power_of_two
-from fissile.targets.cpu.transpose import load_block, row_blocks, store_block
+from fissile.targets.cpu.nests.shuffles import next_power_of_two
+from fissile.targets.cpu.nests.transpose import load_block, row_blocks, store_block
 
 _CHEAP = 6
 """Cycles for a vector, below which a loop is worth unrolling."""

@@ -12,8 +12,8 @@ import numpy as np
 
 from fissile.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType
 from fissile.ops.expression import Expr, Fn
-from fissile.targets.cpu import maths
 from fissile.targets.cpu.dsl import Code, Val, Variable, maximum, minimum, select
+from fissile.targets.cpu.functions import maths
 from fissile.targets.cpu.integer.lookup import lookup, permutes
 from fissile.targets.cpu.integer.rescale import lower_rescale, rescale
 from fissile.targets.cpu.integer.saturation import packed_store

@@ -1,0 +1,1 @@
+"""Loop nests over operands with any strides: for maps, moves and reductions."""

@@ -1,0 +1,1 @@
+"""Register tiles, and what feeds them: for convolutions, matrix products and attention."""

@@ -1,0 +1,73 @@
+"""Loops that go over a span in the pieces that a tile takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fissile.targets.cpu.dsl import Code, Int, minimum
+from fissile.targets.cpu.frame import Span
+from fissile.targets.cpu.tiling.lookahead import Lookahead
+
+
+def run_lengths(total: int, longest: int) -> dict[int, int]:
+    """As few runs as cover `total`: how many of each length. Lengths differ by one at most."""
+    count = -(-total // longest)
+    short, extra = divmod(total, count) if count else (0, 0)
+    return {length: n for length, n in ((short + 1, extra), (short, count - extra)) if n}
+
+
+def runs(code: Code, span: Span, longest: int) -> Iterator[tuple[Int, int]]:
+    """Loops over a span in runs. Yields the start and the length, once for each length."""
+    start, stop = span
+    if isinstance(start, int) and isinstance(stop, int):
+        for length, times in run_lengths(stop - start, longest).items():
+            end = start + length * times
+            yield from ((x, length) for x in code.loop(start, end, length))
+            start = end
+        return
+    position = code.counter(start)
+    for length in dict.fromkeys([longest, max(round(longest**0.5), 1), 1]):
+        with code.repeat_while(lambda n=length: position.value + n <= stop):  # type: ignore[misc]
+            yield position.value, length
+            position.value += length
+
+
+def pieces(code: Code, span: Span, size: int) -> Iterator[Span]:
+    """Loops over a span in pieces of `size`, with a shorter one last."""
+    for start in code.loop(*span, size):
+        yield Span(start, start + 1 if size == 1 else minimum(start + size, span.stop))
+
+
+def blocks(code: Code, span: Span, total: int, size: int) -> Iterator[tuple[Int, int]]:
+    """Loops over a span of `total` channels in blocks. Only the very last may be short."""
+    whole = total - total % size
+    if whole:
+        yield from ((c, size) for c in code.loop(span.start, minimum(span.stop, whole), size))
+    if whole < total:
+        for reached in code.either(span.stop > whole):
+            if reached:
+                yield whole, total - whole
+
+
+def unrolled(
+    code: Code, count: int, products: int, ahead: Sequence[Lookahead] = (), rows: int = 1
+) -> Iterator[Int]:
+    """The inner loop, over `count` steps of so many `products`. Short ones go several at once.
+
+    Each step reads so many `rows` of a panel, and what is fetched `ahead` keeps pace with them.
+    """
+    most = 64 // products if code.machine.l2 else 1
+    together = next(n for n in (4, 3, 2, 1) if n <= max(most, 1) and count % n == 0)
+    for first in code.loop(0, count, together):
+        yield from (first + i for i in range(together))
+        for stream in ahead:
+            stream.advance(together * rows)
+
+
+def vectors_of(channels: int, lanes: int) -> list[tuple[int, int]]:
+    """The offset of each vector in a block, and how many of its lanes count."""
+    return [(first, min(lanes, channels - first)) for first in range(0, channels, lanes)]
+
+
+def padded(channels: int, lanes: int) -> int:
+    return -(-channels // lanes) * lanes

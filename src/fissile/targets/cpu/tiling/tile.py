@@ -1,0 +1,151 @@
+"""The register tile that convolutions, matrix products and Winograd's inner product share.
+
+A tile holds the sums of a few pixels by a few vectors of output channels. Each step broadcasts one
+input element for each pixel, and multiplies it by a row of a panel: the weights of those channels,
+packed in the order in which they are read.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fissile.ir.types import FLOAT32, Array, DType
+from fissile.targets.cpu.machine import Machine
+from fissile.targets.cpu.tiling.loops import padded, run_lengths
+from fissile.targets.cpu.tiling.narrow import NARROW
+
+FROM_L2, UNFOLD = 2.55, 3
+"""Cycles: for a vector of weights that is not in L1, and to add up two vectors of folded sums."""
+OVERLAP = 0.08
+"""The share of the cheaper of loads and multiply-adds that the dearer does not hide."""
+_LEAST_UNIT = 4
+"""Fewer channels in a vector of sums pay only where the whole layer has hardly more."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    pixels: int
+    vectors: int
+    lanes: int
+    fold: int = 1
+    """How many input elements one step takes. Each channel then has that many lanes of partial
+    sums, so that few channels fill whole vectors, and one broadcast feeds more multiply-adds."""
+    stored: DType = FLOAT32
+    """The elements of its panels: float32, or `NARROW`."""
+
+    @property
+    def unit(self) -> int:
+        """Channels in one vector of sums."""
+        return self.lanes // self.fold
+
+    @property
+    def channels(self) -> int:
+        return self.vectors * self.unit
+
+    def __str__(self) -> str:
+        return (
+            f"{self.pixels}x{self.channels}"
+            + f"/{self.fold}" * (self.fold > 1)
+            + " bf16" * (self.stored == NARROW)
+        )
+
+    def step_cycles(
+        self, pixels: int | None, channels: int, sharing: int = 1, in_l1: bool = False
+    ) -> float:
+        """For one input element of each pixel in a row, or of one in a long row, at all channels.
+
+        `sharing` is how many taps of a window use each element that is loaded.
+        """
+
+        def cycles(length: int, vectors: int) -> float:
+            # Two multiply-adds and one wide load a cycle, and four cycles of latency.
+            products, loads = length * vectors / 2, (length - 1) / sharing + 1 + vectors
+            return (
+                vectors
+                and max(products, loads, 4, 0 if in_l1 else FROM_L2 * vectors)
+                + OVERLAP * min(products, loads)
+                + 0.1
+            )
+
+        runs = {self.pixels: 1} if pixels is None else run_lengths(pixels, self.pixels)
+        full, rest = divmod(-(-channels // self.unit), self.vectors)
+        total = sum(
+            count * (full * cycles(n, self.vectors) + cycles(n, rest)) for n, count in runs.items()
+        )
+        return total / self.fold / (self.pixels if pixels is None else 1)
+
+    def sum_cycles(
+        self, machine: Machine, channels: int, pixels: int | None, depth: Depth
+    ) -> float:
+        """As `step_cycles`, for whole sums."""
+        panel = 4 * depth.steps * self.channels
+        held = (self.pixels + depth.taps) * self.vectors < machine.registers
+        steps = depth.steps * self.step_cycles(
+            pixels,
+            channels,
+            depth.taps if held else 1,
+            4 * depth.steps * channels < machine.l1 // 2,
+        )
+        # A panel shares L2 with the next, which is on its way, and with the input.
+        if 0 < machine.l2 * 0.4 < panel:
+            steps *= 1.3
+        stores = -(-channels // self.channels) * -(-self.channels // self.lanes)
+        return steps + (pixels or 1) * stores * UNFOLD * self._unfoldings
+
+    @property
+    def _unfoldings(self) -> int:
+        """How many pairs of vectors are added up to give one of finished sums."""
+        vectors = self.fold if self.unit >= _LEAST_UNIT else self.vectors
+        return sum(-(-vectors // 2**n) for n in range(1, self.fold.bit_length()))
+
+
+class Depth(NamedTuple):
+    """What a tile sums over."""
+
+    steps: int = 1
+    adjacent: int = 1
+    """How many of those elements in a row are neighbours in memory."""
+    taps: int = 1
+    """How many neighbouring pixels use each."""
+
+
+@lru_cache(maxsize=1024)
+def choose_tile(
+    machine: Machine,
+    channels: int,
+    pixels: int | None,
+    longest: int = 16,
+    depth: Depth | None = None,
+) -> Tile:
+    """The quickest tile for rows of `pixels`, or for long rows of any length."""
+    tiles, depth = [], depth or Depth()
+    least_unit = 1 if channels < 2 * _LEAST_UNIT and machine.l2 else _LEAST_UNIT
+    for fold in (1, 2, 4, 8, 16):
+        fits = fold == 1 or (fold * least_unit <= machine.lanes and depth.adjacent % fold == 0)
+        for vectors in range(1, min(-(-channels * fold // machine.lanes), 8) + 1) if fits else ():
+            # One register holds the pixel, and one each of the weights.
+            most = min((machine.registers - 1 - vectors) // vectors, longest, pixels or longest)
+            tiles += [Tile(n, vectors, machine.lanes, fold) for n in range(most, most // 2, -1)]
+    return min(tiles, key=lambda tile: tile.sum_cycles(machine, channels, pixels, depth))
+
+
+def pack_panels(matrix: Array, tile: Tile) -> Array:
+    """[..., steps, channels] as panels: [..., block, step, channel in block], flattened per matrix.
+
+    Channels are padded with zeros to whole vectors, so block `c` starts at `c * steps`. With
+    a fold, each channel has that many consecutive steps side by side.
+    """
+    *batch, steps, channels = matrix.shape
+    packed = np.zeros((*batch, steps * padded(channels, tile.unit)), matrix.dtype)
+    folded = (*batch, steps // tile.fold)
+    for first in range(0, channels, tile.channels):
+        part = matrix[..., first : first + tile.channels]
+        width = padded(part.shape[-1], tile.unit)
+        panel = packed[..., first * steps : (first + width) * steps]
+        rows = panel.reshape(*folded, width, tile.fold).swapaxes(-1, -2)
+        rows[..., : part.shape[-1]] = part.reshape(*folded, tile.fold, part.shape[-1])
+    return packed
