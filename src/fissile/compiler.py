@@ -15,7 +15,7 @@ from fissile.passes.decompose import decompose
 from fissile.passes.fuse import fuse
 from fissile.passes.gates import gate_weights
 from fissile.passes.group_norms import unflatten_group_norms
-from fissile.passes.hints import apply_hints
+from fissile.passes.hints import apply_hints, resolve_hints
 from fissile.passes.integer.fold import fold_quantization
 from fissile.passes.integer.narrow_sums import sum_narrow_integers
 from fissile.passes.integer.signedness import prefer_signedness
@@ -47,9 +47,12 @@ def transform(
     if options.sharing:
         raise UnsupportedError('split="auto" times a model on this machine; name the cuts instead')
     graph = fold_quantization(graph)
-    graph = apply_hints(graph, options.hints)
-    graph = simplify(graph)
-    return split(graph, options.splits, lanes, expressible) if options.splits else graph
+    hinted = resolve_hints(graph, options.hints)
+    graph = simplify(apply_hints(graph, hinted))
+    if not options.splits:
+        return graph
+    # A hint is more particular than the devices that a split gives its pieces.
+    return apply_hints(split(graph, options.splits, lanes, expressible), hinted)
 
 
 def _placer(graph: Graph, options: Options, setting: Setting) -> Placer:

@@ -12,11 +12,12 @@ from fissile.ir.graph import Graph, Node, Value, names_of
 from fissile.ops.visitor import Rewriter, visit
 
 
-def apply_hints(graph: Graph, hints: Mapping[str, str]) -> Graph:
-    """A key is a node's name or a glob. A name beats a glob, and a later glob an earlier one."""
-    if not hints:
-        return graph
-    names = names_of(graph.nodes)
+def resolve_hints(graph: Graph, hints: Mapping[str, str]) -> dict[str, str]:
+    """The device of each node, by name, that a key of `hints` names or matches as a glob.
+
+    A name beats a glob, and a later glob an earlier one.
+    """
+    names = names_of(graph.nodes) if hints else ()
     devices: dict[str, str] = {}
     for pattern, device in sorted(hints.items(), key=lambda hint: hint[0] in names):
         matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
@@ -25,9 +26,14 @@ def apply_hints(graph: Graph, hints: Mapping[str, str]) -> Graph:
             advice = f"; did you mean {near[0]!r}?" if near else ""
             raise InputError(f"the hint {pattern!r} matches no node that runs{advice}")
         devices |= dict.fromkeys(matches, device)
+    return devices
+
+
+def apply_hints(graph: Graph, devices: Mapping[str, str]) -> Graph:
+    """`devices` comes from `resolve_hints`."""
 
     def mark(rewriter: Rewriter, node: Node) -> Value | None:
         device = next((devices[name] for name in node.names if name in devices), None)
         return None if device is None else rewriter.copy(replace(node, device=device))
 
-    return visit(graph, mark)
+    return visit(graph, mark) if devices else graph
