@@ -13,7 +13,7 @@ from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.target import CPU, Context
-from fissile.targets.cpu.tiling.lookahead import Lookahead
+from fissile.targets.cpu.tiling.lookahead import L1, LINE, Lookahead
 from fissile.targets.cpu.tiling.loops import blocks, runs, unrolled, vectors_of
 from fissile.targets.cpu.tiling.panels import Panels
 from fissile.targets.cpu.tiling.sums import Sums
@@ -21,6 +21,8 @@ from fissile.targets.cpu.tiling.tile import Depth, Tile, choose_tile
 from fissile.targets.cpu.tiling.window import Phase, Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
+
+_COLOURS = 4
 
 
 @kernel(CPU, Convolution)
@@ -158,6 +160,18 @@ class Direct(Kernel):
             if _is_far(view, frame.machine)
         ]
 
+    def _fetch_below(self, source: View, line: Pointer, run: _Run) -> None:
+        """Fetches what the run below will read of a picture, in planes or with its few colours.
+
+        A tile loads dozens of elements from each cache line, so one miss stalls all its loads.
+        """
+        _, _, row_pitch, pitch = source.strides
+        is_far = line.code.machine.l2 and source.ring_axis is None and not self.rows.transposed
+        if is_far and isinstance(pitch, int) and 0 < pitch <= _COLOURS:
+            width = run.length * min(run.phase.stride, self.columns.size) * pitch
+            for first in range(0, width, LINE // 4):
+                (line + (self.rows.stride * row_pitch + first)).prefetch(L1)
+
     def _tile(
         self, frame: Frame, block: _Block, run: _Run, zero: Pointer, ahead: Sequence[Lookahead]
     ) -> None:
@@ -177,6 +191,8 @@ class Direct(Kernel):
         cursor = epilogue.at(frame, n, block.first, y, x * phase.period + phase.first)
         for row_tap, row in self.rows.taps(code, y, source.shape[2]):
             line = source.at(n, block.source_channel, row, x * phase.stride)
+            if source.is_dense(1):
+                self._fetch_below(source, line, run)
             panel = block.panel + row_tap * (
                 self.panels.depth // sums.fold * self.columns.size * sums.width
             )
@@ -189,6 +205,8 @@ class Direct(Kernel):
                 for step in unrolled(
                     code, self.panels.depth // sums.fold, products, ahead, len(taps)
                 ):
+                    if not dense:
+                        self._fetch_below(source, line + step * sums.fold * stride, run)
                     reads = zip(starts, strides, columns, strict=True)
                     sums.window_step(
                         [
