@@ -120,7 +120,7 @@ def _cut(
 
     # A cut across channels reads all the input in each thread, and leaves its output in two caches.
     moved = traffic * (rounds * share if across == 1 else (1 + rounds * share) / 2)
-    moving = moved * resources.byte_cost(moved + min(weights, resources.cache / 4))
+    moving = moved * resources.byte_cost(moved + min(weights, resources.cache / 4), traffic)
     waiting = 0 if workers == 1 else cost.FORK + cost.STRAGGLING * compute / rounds
     waiting += 0 if across == 1 else moved * cost.FAR / 2
 

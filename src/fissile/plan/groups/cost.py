@@ -17,12 +17,14 @@ FORK = 2500
 """Handing a group to other threads, and waiting for the last of them."""
 STRAGGLING = 0.04
 """The share of one task's time for which the other threads wait at the end."""
-NEAR, FAR, MEMORY, COLD = 0.015, 0.11, 0.45, 0.2
+NEAR, FAR, MEMORY, COLD = 0.015, 0.08, 0.6, 0.2
 """For each byte: from L2; from L3; from memory; of weights, which no run leaves in the cache."""
 RECOMPUTED = 2
 """The weight of work done twice. It burns energy for nothing, so near-ties go against it."""
 TOLERATED, EXCESSIVE = 0.015, 12
 """Under a budget, the weight of the work done twice beyond that share of a group's own."""
+_LEAST_OUTER = 2**20
+"""L3 is taken to grow with L2, but a small L2 does not mean a small L3."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,17 @@ class Resources:
     recompute: bool = True
     """Whether tasks may overlap, to save memory or time."""
 
-    def byte_cost(self, footprint: Any) -> Any:
-        """For data that is used again after `footprint` bytes have gone by."""
+    def byte_cost(self, footprint: Any, shared: Any = 0) -> Any:
+        """For data that is used again after `footprint` bytes have gone by in this core.
+
+        Meanwhile `shared` bytes have gone through L3, if that is more.
+        """
         if not self.cache:
             return NEAR
-        return np.interp(footprint / self.cache, (0.65, 1.35, 7, 22), (NEAR, FAR, FAR, MEMORY))
+        outer = max(self.cache, _LEAST_OUTER)
+        beyond_l2 = np.interp(footprint / self.cache, (0.65, 1.35), (NEAR, FAR))
+        beyond_l3 = np.interp(np.maximum(footprint, shared) / outer, (7, 22), (0, MEMORY - FAR))
+        return beyond_l2 + beyond_l3
 
     def with_weights(self, cycles: Any, weight_bytes: Any) -> Any:
         """Kernels fetch weights ahead, so the slower of the two hides most of the other."""

@@ -123,14 +123,15 @@ class Time:
         """The kernels, then the traffic to memory, a charge for work done twice, and waiting."""
         knobs, byte_cost = self._knobs, self._resources.byte_cost
         footprint = memory.ring_bytes + memory.scratch_bytes + self.weight_bytes
-        moved = sum(self._touched.values()) * knobs.share
+        whole = sum(self._touched.values())
+        moved = whole * knobs.share
         twice = np.maximum(self.work - self.needed_work, 0)
         excess = np.maximum(twice - cost.TOLERATED * self.needed_work, 0) if frugal else 0
         waiting = cost.FORK + cost.STRAGGLING * self._kernel_cycles * knobs.workers / knobs.tasks
         total: Array = (
             self._kernel_cycles
             + self._reused_bytes * byte_cost(footprint)
-            + moved * byte_cost(moved + footprint)
+            + moved * byte_cost(moved + footprint, whole)
             + ((cost.RECOMPUTED - 1) * twice + cost.EXCESSIVE * excess) * knobs.share
             + (knobs.workers > 1) * waiting
         )
