@@ -70,10 +70,13 @@ def _search(graph: Graph, options: Options, engine: Engine) -> Options:
 
 
 def _candidates(stage: Stage, options: Options, engine: Engine) -> list[tuple[int, str]]:
-    """Other kernels for a step that could be quick enough, as `Tuned.kernels` names them."""
+    """Other kernels for a step that could be quick enough, as `Tuned.kernels` names them.
+
+    Other algorithms come before other tiles, since their costs are harder to compare.
+    """
     usual = stage.pace.offer
     assert usual is not None
-    found = {usual.code: (0.0, 0, usual.name)}
+    found = {usual.code: (False, 0.0, 0, usual.name)}
     for variant, machine in enumerate(engine.machine.variants()):
         cpu = open_target(CPU, Setting(machine, options.threads, True, options.precision))
         offers = cpu.offers(stage.node)
@@ -81,8 +84,10 @@ def _candidates(stage: Stage, options: Options, engine: Engine) -> list[tuple[in
             return []  # it runs on another device
         for offer in offers:
             if offer.cycles < 2.5 * usual.cycles:
-                found.setdefault(offer.code, (offer.cycles, variant, offer.name))
-    return [(variant, name) for _, variant, name in sorted(found.values())[1 : MOST_CANDIDATES + 1]]
+                found.setdefault(offer.code, (variant > 0, offer.cycles, variant, offer.name))
+    return [
+        (variant, name) for *_, variant, name in sorted(found.values())[1 : MOST_CANDIDATES + 1]
+    ]
 
 
 def _step_times(*trials: Trial) -> list[dict[str, float]]:
