@@ -13,14 +13,14 @@ from dataclasses import replace
 import llvmlite.binding as llvm
 import numpy as np
 
-from fissile.ir.types import INT8, INT32, UINT8
+from fissile.ir.types import BOOL, INT8, INT32, UINT8
 from fissile.runtime.cache import Cache
 from fissile.runtime.loader import Loader
-from fissile.targets.cpu.dsl import Code, Pointer, Val
+from fissile.targets.cpu.dsl import Code, Pointer, Val, Variable
 from fissile.targets.cpu.integer.dot import Dot, Instruction
 from fissile.targets.cpu.integer.lookup import lookup
 from fissile.targets.cpu.integer.saturation import Saturation
-from fissile.targets.cpu.integer.scaling import choose_scaling, scaled_sums
+from fissile.targets.cpu.integer.scaling import Scaling, choose_scaling, rounding_for, scaled_sums
 from fissile.targets.cpu.machine import Machine
 
 _ROUNDS = 256
@@ -51,13 +51,15 @@ def _code(machine: Machine) -> Code:
     """Leaves with 1 where the two ways differ."""
     code = Code(machine)
     data = code.pointer_parameter()
-    for first in code.loop(0, _ROUNDS * _BYTES, _BYTES):
-        quick = list(_results(data + first, machine))
-        code.machine = replace(machine, integer_intrinsics=False)
-        for ours, plain in zip(quick, _results(data + first, machine), strict=True):
-            with code.when(ours.differs(plain).any()):
-                code.leave(1)
-        code.machine = machine
+    differs = Variable(code.constant(0, BOOL))
+    with rounding_for(Scaling.FLOORED, code):
+        for first in code.loop(0, _ROUNDS * _BYTES, _BYTES):
+            quick = list(_results(data + first, machine))
+            code.machine = replace(machine, integer_intrinsics=False)
+            for ours, plain in zip(quick, _results(data + first, machine), strict=True):
+                differs.value |= ours.differs(plain).any()
+            code.machine = machine
+    code.leave(differs.value)
     return code
 
 

@@ -270,8 +270,36 @@ def test_each_machine_gets_its_instruction(name, instruction):
         x, w = tensor(rng, (1, 32, 9, 9), "int8"), tensor(rng, (32, 32 // groups, 3, 3), "int8")
         case = example(Conv((1, 1), (1, 1), ((1, 1), (1, 1)), groups, 5), x, w, constants=[1])
         node = node_of(case, [(0, 2, 3, 1)] * 3)
-        (offer,) = offers_of(node, machine)
-        code = generate(offer.code, dense_signature(node, offer, True), machine)
-        assert re.search(instruction, assembly(code.module("kernel"), machine))
-        assert not offer.scratch
-        assert offer.weights[-1].nbytes == w.size or groups > 1
+        offers = offers_of(node, machine)
+        assert min(offer.scratch for offer in offers) == 0
+        for offer in offers:
+            code = generate(offer.code, dense_signature(node, offer, True), machine)
+            assert re.search(instruction, assembly(code.module("kernel"), machine))
+            assert offer.weights[-1].nbytes == w.size or groups > 1
+
+
+@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3"])
+def test_widened_rows_are_exact_in_several_stretches_and_in_wide_padding(name):
+    rng, machine = np.random.default_rng(0), replace(MACHINES[name], triple=host().triple)
+    if not all(host().has(feature[1:]) for feature in machine.features.split(",")):
+        pytest.skip(f"needs hardware: {name}")
+    for depth, width, stride, pads in ((3, 1500, 2, (1, 1)), (131, 40, 1, (17, 30))):
+        x, w = tensor(rng, (1, depth, 3, width), "uint8"), tensor(rng, (9, depth, 3, 3), "uint8")
+        op = Conv((1, stride), (1, 1), ((1, 1), pads), 1, 7, 140)
+        case, orders = example(op, x, w, constants=[1]), [(0, 2, 3, 1)] * 3
+        widened = offers_of(node_of(case, orders), machine)[0]
+        assert widened.code.stretch < case.evaluate().shape[3]
+        np.testing.assert_array_equal(compute(case, machine, orders), case.evaluate())
+
+
+@pytest.mark.parametrize("machine", MACHINES_HERE[1:], ids=lambda machine: machine.lanes)
+def test_requantising_leaves_floats_rounding_to_nearest(machine):
+    rng = np.random.default_rng(0)
+    x, w = tensor(rng, (40, 16), "int8"), tensor(rng, (16, 32), "int8")
+    stored = Grid(np.dtype("int8"), 1.0, 3, -128, 127).store(scaled(argument(0, "int32"), 0.003))
+    tenths = np.arange(100, dtype="float32")
+    before = tenths * np.float32(0.1)
+    for body in (stored, stored.cast("float32") * 0.1):
+        case = example(Fused(MatMul(), 2, Map(body)), x, w, constants=[1])
+        np.testing.assert_array_equal(compute(case, machine), case.evaluate())
+        np.testing.assert_array_equal(tenths * np.float32(0.1), before)

@@ -1,9 +1,9 @@
-"""What drivers and thread pools need, and kernels do not: atomics and the processor's modes."""
+"""Atomics, waiting, and the processor's floating-point modes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from fissile.ir.types import BOOL, INT32, INT64
 from fissile.targets.cpu.dsl.code import Code
@@ -40,15 +40,26 @@ def relax(code: Code) -> None:
 
 
 @contextmanager
+def _x86_mode(code: Code, field: int, bits: int) -> Iterator[None]:
+    saved, changed = code.stack(INT32, 1), code.stack(INT32, 1)
+    code.call_void("llvm.x86.sse.stmxcsr", saved)
+    changed[0] = saved[0] & ~field | bits
+    code.call_void("llvm.x86.sse.ldmxcsr", changed)
+    yield
+    code.call_void("llvm.x86.sse.ldmxcsr", saved)
+
+
+def rounding_down(code: Code) -> AbstractContextManager[None]:
+    """On x86. LLVM knows nothing of the mode: it holds for what is loaded and stored within."""
+    return _x86_mode(code, 0x6000, 0x2000)
+
+
+@contextmanager
 def flushing_subnormals(code: Code) -> Iterator[None]:
     """Subnormals cost a hundred times more on some processors. The caller's mode is restored."""
     if code.machine.is_x86:
-        saved, changed = code.stack(INT32, 1), code.stack(INT32, 1)
-        code.call_void("llvm.x86.sse.stmxcsr", saved)
-        changed[0] = saved[0] | 0x8040
-        code.call_void("llvm.x86.sse.ldmxcsr", changed)
-        yield
-        code.call_void("llvm.x86.sse.ldmxcsr", saved)
+        with _x86_mode(code, 0x8040, 0x8040):
+            yield
     elif code.machine.is_arm64:
         mode = code.call("llvm.aarch64.get.fpcr", INT64, 1)
         code.call_void("llvm.aarch64.set.fpcr", mode | 1 << 24)

@@ -104,10 +104,7 @@ class Dot:
             case Instruction.SDOT:
                 return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", INT32, 4, total, *x, *w)
             case Instruction.MADD:
-                name = "llvm.wasm.dot" if code.machine.is_wasm else f"llvm.x86.{_MADD[lanes]}"
-                for pair in zip(x, w, strict=True):
-                    total = total + code.call(name, INT32, lanes, *pair)
-                return total
+                return sum(map(paired_products, x, w), total)
         return total + (x[0] * w[0]).to(self.sums)
 
     def stored(self, weights: Array, zero: int) -> tuple[int, int]:
@@ -120,6 +117,13 @@ class Dot:
         ):
             offset = zero
         return offset, offset - zero
+
+
+def paired_products(x: Val, w: Val) -> Val:
+    """`pmaddwd`: each two neighbouring products of int16, added up in int32."""
+    lanes = x.lanes // 2
+    name = "llvm.wasm.dot" if x.code.machine.is_wasm else f"llvm.x86.{_MADD[lanes]}"
+    return x.code.call(name, INT32, lanes, x, w)
 
 
 def preferred_bytes(machine: Machine) -> DType | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from fissile.ir.types import INT32, Array, Shape
 from fissile.ops.conv import Convolution
 from fissile.ops.matmul import MatMul
@@ -22,6 +24,13 @@ def can_pack(context: Context[Convolution | MatMul]) -> bool:
 def is_depthwise(context: Context[Convolution]) -> bool:
     (x, w), op = context.types, context.op
     return op.groups == w.shape[0] == x.shape[1] > 1 and not slides(op, w.shape[2:])[1].transposed
+
+
+def by_vector(fields: Array, groups: int, lanes: int) -> Array:
+    """[field, channel] as [vector of channels, field, lane]. Each group starts a vector."""
+    grouped = fields.reshape(len(fields), groups, -1)
+    grown = np.pad(grouped, ((0, 0), (0, 0), (0, -grouped.shape[2] % lanes)))
+    return grown.reshape(len(fields), -1, lanes).transpose(1, 0, 2).ravel()
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,12 @@ class Layer:
     @property
     def shape(self) -> Shape:
         return self.groups, self.filters, self.depth, self.rows.size, self.columns.size
+
+    @property
+    def kind(self) -> str:
+        if self.columns.transposed:
+            return "transposed"
+        return "pointwise" if self.rows.size == self.columns.size == 1 else "direct"
 
     def arranged(self, weights: Array) -> Array:
         """The node's weights, in that `shape`."""

@@ -109,7 +109,10 @@ class Products(Kernel):
         return self.fields * channels * self.dot.sums.itemsize
 
     def emit(self, frame: Frame) -> None:
-        frame = as_image(frame)
+        with self.finish.rounding(frame.code):
+            self._loops(as_image(frame))
+
+    def _loops(self, frame: Frame) -> None:
         code, (batch, channels, rows, columns) = frame.code, frame.region
         stage = code.stack(frame.input(0).dtype, self.joins * self.tile.pixels * self.staged)
         extras = code.stack(self.dot.sums, padded(self.tile.pixels, 4))

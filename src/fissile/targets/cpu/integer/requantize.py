@@ -7,6 +7,7 @@ bytes. The rest of the epilogue, such as a residual add or a table, starts from 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,12 +17,18 @@ import numpy as np
 from fissile.ir.op import Op
 from fissile.ir.types import FLOAT32, INT32, INT64, Array
 from fissile.ops.expression import Expr, Fn, argument
-from fissile.targets.cpu.dsl import Int, Val
+from fissile.targets.cpu.dsl import Code, Int, Val
 from fissile.targets.cpu.epilogue import Cursor
 from fissile.targets.cpu.frame import Frame
 from fissile.targets.cpu.functions.lowering import expression_cycles
 from fissile.targets.cpu.integer.saturation import Saturation, weave
-from fissile.targets.cpu.integer.scaling import SCALING_CYCLES, Scaling, choose_scaling, scaled_sums
+from fissile.targets.cpu.integer.scaling import (
+    SCALING_CYCLES,
+    Scaling,
+    choose_scaling,
+    rounding_for,
+    scaled_sums,
+)
 from fissile.targets.cpu.integer.tabulate import replaced
 from fissile.targets.cpu.nests.nest import known
 from fissile.targets.cpu.nests.shuffles import joined, part_of
@@ -60,6 +67,10 @@ class Finish:
         if self.scaling is None or self.saturation is None:
             return 1 + rest
         return 0.8 + SCALING_CYCLES[self.scaling] + 1.3 * self.saturation.keeps_sign + rest
+
+    def rounding(self, code: Code) -> AbstractContextManager[None]:
+        """What a kernel's loops must run within."""
+        return rounding_for(self.scaling, code)
 
     def cursor(self, frame: Frame, at: Sequence[Int]) -> Cursor:
         """Stores through the `rest`. The output stands in for absorbed operands, never read."""
@@ -160,7 +171,9 @@ def _requantising(
     rest = replaced(body, {store: stored_bytes})
     if bias is None or len(values) < len(factors) or _SUMS in rest.walk():
         return None
-    chosen = choose_scaling(values, saturation, context.machine, partial(_reach, bias, weights))
+    has_floats = any(x.dtype.kind == "f" for x in rest.walk())
+    reach = partial(_reach, bias, weights)
+    chosen = choose_scaling(values, saturation, context.machine, reach, has_floats)
     if chosen is None:
         return None
     scaling, rows = chosen

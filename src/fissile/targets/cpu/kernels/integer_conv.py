@@ -9,10 +9,12 @@ import numpy as np
 
 from fissile.ir.types import INT32, INT64, UINT8, Array, DType
 from fissile.ops.conv import Convolution
-from fissile.targets.cpu.integer.dot import Dot
-from fissile.targets.cpu.integer.layer import Layer, can_pack, is_depthwise
+from fissile.targets.cpu.integer.dot import Dot, Instruction
+from fissile.targets.cpu.integer.layer import Layer, by_vector, can_pack, is_depthwise
 from fissile.targets.cpu.integer.products import Products
 from fissile.targets.cpu.integer.requantize import Finish, Finishing
+from fissile.targets.cpu.integer.widened import Widened
+from fissile.targets.cpu.integer.widened_layer import widened_offers
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling.loops import padded
 from fissile.targets.cpu.tiling.tile import choose_tile
@@ -29,20 +31,26 @@ def integer_convolution(context: Context[Convolution]) -> Iterator[Offer]:
     x, op = context.types[0], context.op
     if x.rank > 4 or not can_pack(context) or is_depthwise(context):
         return
-    offer, code = products_offer(Layer.of_convolution(context))
-    channels = code.filters if op.groups > 1 else code.tile.channels
-    yield replace(offer, granule=(1, channels, *[1] * (x.rank - 2)), axes=image_axes(x.rank))
+    for offer, code in layer_offers(Layer.of_convolution(context)):
+        channels = code.filters if op.groups > 1 else code.tile.channels
+        yield replace(offer, granule=(1, channels, *[1] * (x.rank - 2)), axes=image_axes(x.rank))
 
 
-def products_offer(layer: Layer) -> tuple[Offer, Products]:
-    """The granule is left to set."""
+def layer_offers(layer: Layer) -> Iterator[tuple[Offer, Products | Widened]]:
+    """Their granules are left to set."""
     context, ending = layer.context, layer.finishing()
     dot = Dot.choose(context.machine, *(operand.dtype for operand in context.types))
+    if dot.instruction is Instruction.MADD and not layer.columns.transposed:
+        yield from widened_offers(layer, ending)
+    yield _products_offer(layer, dot, ending)
+
+
+def _products_offer(layer: Layer, dot: Dot, ending: Finishing) -> tuple[Offer, Products]:
+    context = layer.context
     offset, excess = dot.stored(context.node.inputs[1].array, context.op.weight_zero)
     code = _products(layer, dot, ending.finish, excess)
-    kind = "pointwise" if layer.rows.size == layer.columns.size == 1 else "direct"
     offer = Offer(
-        f"{'transposed' if layer.columns.transposed else kind} {dot.instruction.value} {code.tile}",
+        f"{layer.kind} {dot.instruction.value} {code.tile}",
         code,
         cycles=_cycles(layer, code),
         granule=(),
@@ -118,9 +126,7 @@ def _table(code: Products, w: Array, ending: Finishing, x: DType, input_zero: in
     phases = [[tap for tap, _ in phase.taps] for phase in code.columns.phases()]
     rows = np.concatenate([totals[:, :, taps].sum(axis=2).T for taps in phases])
     starts = [bias[None], rows] if code.skips_rows else [bias + totals.sum(axis=(1, 2))[None]]
-    fields = np.concatenate([ending.numbers, *starts]).astype(dot.sums).reshape(-1, groups, filters)
-    fields = np.pad(fields, ((0, 0), (0, 0), (0, -filters % dot.lanes)))
-    table = fields.reshape(len(fields), -1, dot.lanes).transpose(1, 0, 2).ravel()
+    table = by_vector(np.concatenate([ending.numbers, *starts]).astype(dot.sums), groups, dot.lanes)
     return np.concatenate([table.view(UINT8), np.full(code.line, input_zero, x).view(UINT8)])
 
 

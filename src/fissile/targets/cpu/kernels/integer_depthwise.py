@@ -143,7 +143,10 @@ class Depthwise(Kernel):
         return grown[order].reshape(-1, lanes, *array.shape[1:])
 
     def emit(self, frame: Frame) -> None:
-        frame = as_image(frame)
+        with self.finish.rounding(frame.code):
+            self._loops(as_image(frame))
+
+    def _loops(self, frame: Frame) -> None:
         code, (batch, channels, rows, columns) = frame.code, frame.region
         for n in code.loop(*batch):
             for y in code.loop(*rows):

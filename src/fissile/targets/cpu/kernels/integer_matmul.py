@@ -15,7 +15,7 @@ from fissile.targets.cpu.integer.dot import Dot, holds, is_narrow
 from fissile.targets.cpu.integer.layer import Layer, can_pack
 from fissile.targets.cpu.integer.products import Products
 from fissile.targets.cpu.integer.requantize import Finish
-from fissile.targets.cpu.kernels.integer_conv import products_offer
+from fissile.targets.cpu.kernels.integer_conv import layer_offers
 from fissile.targets.cpu.nests.moves import positions
 from fissile.targets.cpu.nests.nest import known, strips, times, unwrapped
 from fissile.targets.cpu.nests.shuffles import joined
@@ -40,11 +40,11 @@ def integer_matmul(context: Context[MatMul]) -> Iterator[Offer]:
     leading = [int(axis == batch) for axis in range(last - 1)]
     axes = Axes(batch, rows=last - 1, channels=last)
     if can_pack(context) and prod(b.shape[:-2]) == 1:
-        offer, code = products_offer(Layer.of_matmul(context))
-        name, granule = offer.name.replace("pointwise", "matmul"), code.tile.channels
-        yield replace(
-            offer, name=name, code=Packed(code), granule=(*leading, 1, granule), axes=axes
-        )
+        for offer, code in layer_offers(Layer.of_matmul(context)):
+            name, granule = offer.name.replace("pointwise", "matmul"), code.tile.channels
+            yield replace(
+                offer, name=name, code=Packed(code), granule=(*leading, 1, granule), axes=axes
+            )
     elif holds(a.dtype, op.input_zero) and holds(b.dtype, op.weight_zero):
         if (quick := _repacking(context)) is not None:
             yield replace(quick, granule=(*leading, *quick.granule), axes=axes)
