@@ -1,5 +1,7 @@
 """`precision="bf16"`."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,17 +9,24 @@ import pytest
 import fissile
 from fissile.api import dispatcher_of
 from fissile.ir.interpret import interpret
-from fissile.targets.cpu.tiling.narrow import narrowed
+from fissile.ops.conv import Conv
+from fissile.ops.matmul import MatMul
+from fissile.targets.cpu import target
+from fissile.targets.cpu.machine import host
+from fissile.targets.cpu.tiling.narrow import NARROW, narrowed
 from tests.support.answers import assert_same
 from tests.support.files import model_path
+from tests.support.kernel_examples import with_epilogue
+from tests.support.kernels import check_offers
+from tests.support.ops import between, example, flip, pick
 from tests.support.running import run_poisoned
 
 RANDOM = np.random.default_rng(0)
 LAYERS = {
     "matmul": ((9, 150), (150, 131), lambda b, x, w: b.matmul(x, w)),
-    "direct": ((1, 48, 9, 9), (43, 48, 3, 3), lambda b, x, w: b.conv(x, w, stride=2)),
+    "direct": ((1, 48, 9, 9), (48, 48, 3, 3), lambda b, x, w: b.conv(x, w, stride=2)),
     "pointwise": ((1, 2000, 3, 5), (10, 2000, 1, 1), lambda b, x, w: b.conv(x, w)),
-    "winograd": ((1, 48, 20, 20), (43, 48, 3, 3), lambda b, x, w: b.conv(x, w)),
+    "winograd": ((1, 47, 20, 20), (43, 47, 3, 3), lambda b, x, w: b.conv(x, w)),
 }
 
 
@@ -28,8 +37,9 @@ def packed_bytes(model):
 def layer(name, rounded):
     shape, weights, make = LAYERS[name]
     b, w = fissile.Builder(), RANDOM.normal(size=weights).astype("f")
-    w = w.astype(ml_dtypes.bfloat16).astype("f") if rounded else w
-    return b.build(make(b, b.input("x", shape), w)), {"x": RANDOM.normal(size=shape).astype("f")}
+    x = RANDOM.normal(size=shape).astype("f")
+    x, w = (v.astype(ml_dtypes.bfloat16).astype("f") if rounded else v for v in (x, w))
+    return b.build(make(b, b.input("x", shape), w)), {"x": x}
 
 
 def error(found, expected):
@@ -38,7 +48,7 @@ def error(found, expected):
 
 @pytest.mark.parametrize("isa", ["host", "avx2", "portable"])
 @pytest.mark.parametrize("name", ["matmul", "direct", "pointwise"])
-def test_weights_that_bf16_holds_lose_nothing(name, isa, monkeypatch):
+def test_numbers_that_bf16_holds_lose_nothing(name, isa, monkeypatch):
     monkeypatch.setenv("FISSILE_ISA", isa)
     graph, feeds = layer(name, rounded=True)
     model, full = (fissile.compile(graph, threads=2, precision=p) for p in ("bf16", "f32"))
@@ -52,6 +62,32 @@ def test_other_weights_are_rounded(name):
     model = fissile.compile(graph, threads=1, precision="bf16")
     assert any(s.kernel.startswith(name) and "bf16" in s.kernel for s in model.report.steps)
     assert 1e-4 < error(model.run(feeds), interpret(graph, feeds)) < 2e-2
+
+
+def whole_numbers(rng):
+    """A layer that no rounding changes, not even that of Winograd's weights."""
+    depth, filters = pick(rng, (2, 7, 16, 38, 512)), pick(rng, (1, 16, 43, 100))
+    if flip(rng, 0.3):
+        rows = (between(rng, 1, 3), between(rng, 1, 40))
+        op, shapes = MatMul(), [(*rows, depth), (1, depth, filters)]
+    else:
+        size, groups = pick(rng, (1, 1, 2, 3)), pick(rng, (1, 1, 2))
+        strides, dilations = ((between(rng, 1, 2), between(rng, 1, 2)) for _ in "sd")
+        op = Conv(strides, dilations, ((between(rng, 0, 1), between(rng, 0, 2)),) * 2, groups)
+        image = (between(rng, 1, 2), groups * depth, between(rng, 5, 7), between(rng, 5, 30))
+        shapes = [image, (groups * filters, depth, size, size)]
+    x, w = (rng.integers(-3, 4, shape).astype("f") for shape in shapes)
+    return with_epilogue(rng, example(op, x, w, constants=[1]))
+
+
+def test_every_offer_is_right_on_any_region(monkeypatch):
+    monkeypatch.setattr(target, "FEW_WEIGHTS", 0)
+    monkeypatch.setattr(target.Cpu, "weight_type", NARROW)
+    machines, names = [host(), replace(host(), l2=64 * 1024)], []
+    for seed in range(24):
+        rng = np.random.default_rng(seed)
+        names += check_offers(whole_numbers(rng), rng, machines[seed % 2], fixed=flip(rng, 0.7))
+    assert any("pairs" in name for name in names) == host().has_quick_bf16
 
 
 def test_rounding_keeps_what_is_finite_and_what_is_not():

@@ -67,6 +67,11 @@ class Machine:
         return self.has("avx512bw")
 
     @property
+    def has_quick_bf16(self) -> bool:
+        """Whether `vdpbf16ps` outruns float32, as on AMD's processors, which alone have SSE4a."""
+        return self.has("avx512bf16") and self.has("sse4a") and self.lanes == 16
+
+    @property
     def lanes(self) -> int:
         """For 32-bit elements."""
         return self.vector_bytes // 4

@@ -1,18 +1,17 @@
-"""Integer convolutions and matrix products with constant weights, seen as one kind of layer."""
+"""What the kernels of integer layers with constant weights share."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from fissile.ir.types import INT32, Array, Shape
+from fissile.ir.types import INT32, Array
 from fissile.ops.conv import Convolution
 from fissile.ops.matmul import MatMul
 from fissile.targets.cpu.integer.dot import holds, is_narrow
 from fissile.targets.cpu.integer.requantize import Finishing, finishing
 from fissile.targets.cpu.target import Context
-from fissile.targets.cpu.tiling.window import Slide, slides
+from fissile.targets.cpu.tiling.layer import Layer
+from fissile.targets.cpu.tiling.window import slides
 
 
 def can_pack(context: Context[Convolution | MatMul]) -> bool:
@@ -33,55 +32,12 @@ def by_vector(fields: Array, groups: int, lanes: int) -> Array:
     return grown.reshape(len(fields), -1, lanes).transpose(1, 0, 2).ravel()
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A convolution of images. A matrix product has one row, whose pixels are the left's rows."""
+def finishing_of(layer: Layer) -> Finishing:
+    context = layer.context
 
-    context: Context[Convolution | MatMul]
-    rows: Slide
-    columns: Slide
-    groups: int
-    filters: int
-    """In each group."""
-    depth: int
-    """Of each filter."""
-    channel_axis: int
-    width: int
-    """How many pixels a row of the result has."""
+    def centred() -> Array:
+        weights = layer.arranged(context.node.inputs[1].array)
+        rows = weights.reshape(layer.groups * layer.filters, -1)
+        return rows.astype(INT32) - context.op.weight_zero
 
-    @staticmethod
-    def of_convolution(context: Context[Convolution]) -> Layer:
-        op, w = context.op, context.types[1]
-        rows, columns = slides(op, w.shape[2:])
-        filters, depth = w.shape[0] // op.groups, w.shape[1]
-        return Layer(context, rows, columns, op.groups, filters, depth, 1, context.result.shape[-1])
-
-    @staticmethod
-    def of_matmul(context: Context[MatMul]) -> Layer:
-        """The right operand is one matrix."""
-        (depth, filters), result = context.types[1].shape[-2:], context.result
-        last = result.rank - 1
-        return Layer(context, Slide(), Slide(), 1, filters, depth, last, result.shape[-2])
-
-    @property
-    def shape(self) -> Shape:
-        return self.groups, self.filters, self.depth, self.rows.size, self.columns.size
-
-    @property
-    def kind(self) -> str:
-        if self.columns.transposed:
-            return "transposed"
-        return "pointwise" if self.rows.size == self.columns.size == 1 else "direct"
-
-    def arranged(self, weights: Array) -> Array:
-        """The node's weights, in that `shape`."""
-        is_matrix = isinstance(self.context.op, MatMul)
-        return (weights.swapaxes(-1, -2) if is_matrix else weights).reshape(self.shape)
-
-    def finishing(self) -> Finishing:
-        def centred() -> Array:
-            weights = self.arranged(self.context.node.inputs[1].array)
-            rows = weights.reshape(self.groups * self.filters, -1)
-            return rows.astype(INT32) - self.context.op.weight_zero
-
-        return finishing(self.context, self.channel_axis, centred)
+    return finishing(context, layer.channel_axis, centred)

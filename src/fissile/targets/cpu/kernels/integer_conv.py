@@ -10,15 +10,14 @@ import numpy as np
 from fissile.ir.types import INT32, INT64, UINT8, Array, DType
 from fissile.ops.conv import Convolution
 from fissile.targets.cpu.integer.dot import Dot, Instruction
-from fissile.targets.cpu.integer.layer import Layer, by_vector, can_pack, is_depthwise
+from fissile.targets.cpu.integer.layer import by_vector, can_pack, finishing_of, is_depthwise
 from fissile.targets.cpu.integer.products import Products
 from fissile.targets.cpu.integer.requantize import Finish, Finishing
-from fissile.targets.cpu.integer.widened import Widened
-from fissile.targets.cpu.integer.widened_layer import widened_offers
+from fissile.targets.cpu.integer.widened import widened_offers
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tiling.layer import Layer
 from fissile.targets.cpu.tiling.loops import padded
 from fissile.targets.cpu.tiling.tile import choose_tile
-from fissile.targets.cpu.tiling.window import image_axes
 from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
 
@@ -28,24 +27,19 @@ _LONGEST_JOINED = 48
 
 @kernel(CPU, Convolution)
 def integer_convolution(context: Context[Convolution]) -> Iterator[Offer]:
-    x, op = context.types[0], context.op
-    if x.rank > 4 or not can_pack(context) or is_depthwise(context):
-        return
-    for offer, code in layer_offers(Layer.of_convolution(context)):
-        channels = code.filters if op.groups > 1 else code.tile.channels
-        yield replace(offer, granule=(1, channels, *[1] * (x.rank - 2)), axes=image_axes(x.rank))
+    if context.result.rank <= 4 and can_pack(context) and not is_depthwise(context):
+        yield from layer_offers(Layer.of_convolution(context))
 
 
-def layer_offers(layer: Layer) -> Iterator[tuple[Offer, Products | Widened]]:
-    """Their granules are left to set."""
-    context, ending = layer.context, layer.finishing()
+def layer_offers(layer: Layer) -> Iterator[Offer]:
+    context, ending = layer.context, finishing_of(layer)
     dot = Dot.choose(context.machine, *(operand.dtype for operand in context.types))
-    if dot.instruction is Instruction.MADD and not layer.columns.transposed:
+    if dot.instruction is Instruction.MADD:
         yield from widened_offers(layer, ending)
     yield _products_offer(layer, dot, ending)
 
 
-def _products_offer(layer: Layer, dot: Dot, ending: Finishing) -> tuple[Offer, Products]:
+def _products_offer(layer: Layer, dot: Dot, ending: Finishing) -> Offer:
     context = layer.context
     offset, excess = dot.stored(context.node.inputs[1].array, context.op.weight_zero)
     code = _products(layer, dot, ending.finish, excess)
@@ -58,7 +52,7 @@ def _products_offer(layer: Layer, dot: Dot, ending: Finishing) -> tuple[Offer, P
         packed=ending.absorbed | {1},
         in_place=context.epilogue_operands - ending.absorbed,
     )
-    return offer, code
+    return layer.fitted(offer, code.tile.channels)
 
 
 def _products(layer: Layer, dot: Dot, finish: Finish, excess: int) -> Products:

@@ -17,11 +17,12 @@ from fissile.ops.conv import Convolution
 from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, select
 from fissile.targets.cpu.frame import Frame, Kernel, View
 from fissile.targets.cpu.integer.dot import Dot, Instruction, Ready
-from fissile.targets.cpu.integer.layer import Layer, can_pack, is_depthwise
+from fissile.targets.cpu.integer.layer import can_pack, finishing_of, is_depthwise
 from fissile.targets.cpu.integer.requantize import BATCH, Finish, Piece
 from fissile.targets.cpu.integer.saturation import weave
 from fissile.targets.cpu.nests.shuffles import joined, unpacked
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tiling.layer import Layer
 from fissile.targets.cpu.tiling.loops import blocks, padded, runs
 from fissile.targets.cpu.tiling.window import Column, Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer
@@ -37,7 +38,7 @@ def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
     dot = Dot.choose(machine, x.dtype, w.dtype)
     weights = context.node.inputs[1].array.reshape(-1, rows.size, columns.size)
     centred = weights.astype(INT64) - op.weight_zero
-    ending = Layer.of_convolution(context).finishing()
+    ending = finishing_of(Layer.of_convolution(context))
     terms, held = _terms(centred, dot), max(machine.registers * 3 // 4, BATCH)
     if dot.instruction is Instruction.MADD:
         held = machine.registers // 2

@@ -12,19 +12,19 @@ from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.integer.dot import Dot, holds, is_narrow
-from fissile.targets.cpu.integer.layer import Layer, can_pack
+from fissile.targets.cpu.integer.layer import can_pack
 from fissile.targets.cpu.integer.products import Products
 from fissile.targets.cpu.integer.requantize import Finish
 from fissile.targets.cpu.kernels.integer_conv import layer_offers
-from fissile.targets.cpu.nests.moves import positions
-from fissile.targets.cpu.nests.nest import known, strips, times, unwrapped
+from fissile.targets.cpu.nests.nest import known, strips, times
 from fissile.targets.cpu.nests.shuffles import joined
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tiling.layer import Layer, as_images, matrix_axes
 from fissile.targets.cpu.tiling.loops import blocks, padded, runs, vectors_of
 from fissile.targets.cpu.tiling.sums import Sums
 from fissile.targets.cpu.tiling.tile import Tile, choose_tile
 from fissile.targets.cpu.tiling.window import Slide
-from fissile.targets.offer import Axes, Offer
+from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
 
@@ -33,18 +33,9 @@ def integer_matmul(context: Context[MatMul]) -> Iterator[Offer]:
     (a, b), result, op, machine = context.types, context.result, context.op, context.machine
     if not is_narrow(a.dtype, b.dtype):
         return
-    depth, last = b.shape[-2], result.rank - 1
-    batch = last - 2 if last > 1 else None
-    if batch is not None and context.fixed:
-        batch = max(range(last - 1), key=result.shape.__getitem__)
-    leading = [int(axis == batch) for axis in range(last - 1)]
-    axes = Axes(batch, rows=last - 1, channels=last)
+    depth, (axes, leading) = b.shape[-2], matrix_axes(context)
     if can_pack(context) and prod(b.shape[:-2]) == 1:
-        for offer, code in layer_offers(Layer.of_matmul(context)):
-            name, granule = offer.name.replace("pointwise", "matmul"), code.tile.channels
-            yield replace(
-                offer, name=name, code=Packed(code), granule=(*leading, 1, granule), axes=axes
-            )
+        yield from layer_offers(Layer.of_matmul(context))
     elif holds(a.dtype, op.input_zero) and holds(b.dtype, op.weight_zero):
         if (quick := _repacking(context)) is not None:
             yield replace(quick, granule=(*leading, *quick.granule), axes=axes)
@@ -82,31 +73,6 @@ def _repacking(context: Context[MatMul]) -> Offer | None:
     )
 
 
-def _matrices(frame: Frame) -> Iterator[Frame]:
-    """Loops over the batch. Yields each product as an image: [1, columns, 1, rows]."""
-    last = len(frame.region) - 1
-    for part in unwrapped(frame):
-        for at in positions(part, range(last - 1), [0] * (last + 1)):
-
-            def matrix(view: View, at: list[Int] = at) -> View:
-                return View(view.at(*at), view.shape, view.strides)
-
-            views = tuple(view and matrix(view) for view in part.views)
-            moved = replace(part, views=views, output=matrix(part.output))
-            yield moved.picked((None, last, None, last - 1))
-
-
-@dataclass(frozen=True)
-class Packed(Kernel):
-    """The right operand is one constant matrix."""
-
-    products: Kernel
-
-    def emit(self, frame: Frame) -> None:
-        for image in _matrices(frame):
-            self.products.emit(image)
-
-
 @dataclass(frozen=True)
 class Repacked(Kernel):
     """The right operand is packed in scratch, a panel at a time, after what its sums start from."""
@@ -116,7 +82,7 @@ class Repacked(Kernel):
 
     def emit(self, frame: Frame) -> None:
         whole, lanes = self.products, self.products.dot.lanes
-        for image in _matrices(frame):
+        for image in as_images(frame):
             batch, columns, _, rows = image.region
             for first, count in blocks(frame.code, columns, whole.filters, whole.tile.channels):
                 starts, width = frame.scratch.to(INT32), padded(count, lanes)
@@ -176,7 +142,7 @@ class Computed(Kernel):
     epilogue: Epilogue
 
     def emit(self, frame: Frame) -> None:
-        for image in _matrices(frame):
+        for image in as_images(frame):
             _, columns, _, rows = image.region
             for parts in strips(frame.code, columns.size, self.tile.lanes, self.tile.vectors):
                 vectors = [(columns.start + first, filled) for first, filled in parts]

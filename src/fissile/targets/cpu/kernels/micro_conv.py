@@ -18,7 +18,7 @@ from fissile.ops.matmul import MatMul
 from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, minimum, select
 from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.integer import micro
-from fissile.targets.cpu.integer.layer import Layer
+from fissile.targets.cpu.integer.layer import finishing_of
 from fissile.targets.cpu.integer.micro_layer import (
     aligned_words,
     channel_table,
@@ -28,8 +28,8 @@ from fissile.targets.cpu.integer.micro_layer import (
     zero_line,
 )
 from fissile.targets.cpu.integer.requantize import Finish
-from fissile.targets.cpu.kernels.integer_matmul import Packed
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tiling.layer import Layer, OfMatrices
 from fissile.targets.cpu.tiling.loops import blocks, padded, vectors_of
 from fissile.targets.cpu.tiling.window import Slide, as_image, image_axes
 from fissile.targets.offer import Axes, Offer
@@ -53,12 +53,12 @@ def matmul(context: Context[MatMul]) -> Iterator[Offer]:
         last = w.rank - 1
         offer, code = _offer(Layer.of_matmul(context))
         granule = (*[0] * (last - 1), 1, 0)
-        yield replace(offer, code=Packed(code), granule=granule, axes=Axes(rows=last - 1))
+        yield replace(offer, code=OfMatrices(code), granule=granule, axes=Axes(rows=last - 1))
 
 
 def _offer(layer: Layer) -> tuple[Offer, Patches]:
     """The granule is left to set."""
-    context, ending = layer.context, layer.finishing()
+    context, ending = layer.context, finishing_of(layer)
     (x, w), op, result = context.types, context.op, context.result
     groups, filters, depth = layer.groups, layer.filters, layer.depth
     helium = micro.has_helium(context.machine)

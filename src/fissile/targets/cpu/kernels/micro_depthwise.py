@@ -16,7 +16,7 @@ from fissile.ops.conv import Conv
 from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, select
 from fissile.targets.cpu.frame import Frame, Kernel, Span
 from fissile.targets.cpu.integer import micro
-from fissile.targets.cpu.integer.layer import Layer, is_depthwise
+from fissile.targets.cpu.integer.layer import finishing_of, is_depthwise
 from fissile.targets.cpu.integer.micro_layer import (
     aligned_words,
     channel_table,
@@ -27,6 +27,7 @@ from fissile.targets.cpu.integer.micro_layer import (
 )
 from fissile.targets.cpu.integer.requantize import Finish
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tiling.layer import Layer
 from fissile.targets.cpu.tiling.loops import blocks, padded, vectors_of
 from fissile.targets.cpu.tiling.window import Slide, as_image, image_axes, slides
 from fissile.targets.offer import Offer
@@ -41,7 +42,7 @@ def depthwise(context: Context[Conv]) -> Iterator[Offer]:
     if not (takes_bytes(context) and x.rank <= 4 and is_depthwise(context)):
         return
     channels, taps = op.groups, prod(w.shape[2:])
-    ending = Layer.of_convolution(context).finishing()
+    ending = finishing_of(Layer.of_convolution(context))
     helium = micro.has_helium(context.machine)
     block = min(padded(channels, 4), 16 if channels % 16 == 0 else 8) if helium else 4
 

@@ -21,14 +21,18 @@ def _places(lanes: int) -> list[int]:
     return [group * _GROUP + i for group in order for i in range(min(lanes, _GROUP))]
 
 
-def narrowed(weights: Array, lanes: int) -> Array:
-    """Whole vectors of float32, rounded to nearest. A finite weight stays finite."""
+def rounded(weights: Array) -> Array:
+    """Float32 as `NARROW`, rounded to nearest. A finite weight stays finite."""
     import ml_dtypes
 
     largest = np.uint32(0x7F7F0000).view(np.float32)  # that bfloat16 holds
-    vectors = weights.reshape(-1, lanes)
-    inside = np.where(np.isinf(vectors), vectors, vectors.clip(-largest, largest))
-    bits: Array = inside.astype(ml_dtypes.bfloat16).view(NARROW)
+    inside = np.where(np.isinf(weights), weights, weights.clip(-largest, largest))
+    return inside.astype(ml_dtypes.bfloat16).view(NARROW)
+
+
+def narrowed(weights: Array, lanes: int) -> Array:
+    """Whole vectors of float32, as `load_weights` reads them."""
+    bits = rounded(weights).reshape(-1, lanes)
     return bits.take(np.argsort(_places(lanes)), axis=1).reshape(weights.shape)
 
 

@@ -1,0 +1,115 @@
+"""Convolutions and matrix products with constant weights, seen as one kind of layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fissile.ir.types import Array, Shape
+from fissile.ops.conv import Convolution
+from fissile.ops.matmul import MatMul
+from fissile.targets.cpu.dsl import Int
+from fissile.targets.cpu.frame import Frame, Kernel, View
+from fissile.targets.cpu.nests.moves import positions
+from fissile.targets.cpu.nests.nest import unwrapped
+from fissile.targets.cpu.target import Context
+from fissile.targets.cpu.tiling.window import Slide, image_axes, slides
+from fissile.targets.offer import Axes, Offer
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution of images. A matrix product has one row, whose pixels are the left's rows."""
+
+    context: Context[Convolution | MatMul]
+    rows: Slide
+    columns: Slide
+    groups: int
+    filters: int
+    """In each group."""
+    depth: int
+    """Of each filter."""
+    channel_axis: int
+    width: int
+    """How many pixels a row of the result has."""
+
+    @staticmethod
+    def of_convolution(context: Context[Convolution]) -> Layer:
+        op, w = context.op, context.types[1]
+        rows, columns = slides(op, w.shape[2:])
+        filters, depth = w.shape[0] // op.groups, w.shape[1]
+        return Layer(context, rows, columns, op.groups, filters, depth, 1, context.result.shape[-1])
+
+    @staticmethod
+    def of_matmul(context: Context[MatMul]) -> Layer:
+        """The right operand is one matrix."""
+        (depth, filters), result = context.types[1].shape[-2:], context.result
+        last = result.rank - 1
+        return Layer(context, Slide(), Slide(), 1, filters, depth, last, result.shape[-2])
+
+    @property
+    def shape(self) -> Shape:
+        return self.groups, self.filters, self.depth, self.rows.size, self.columns.size
+
+    @property
+    def height(self) -> int:
+        """How many rows an image of the result has."""
+        result = self.context.result
+        return result.shape[2] if self.channel_axis == 1 and result.rank == 4 else 1
+
+    @property
+    def kind(self) -> str:
+        if isinstance(self.context.op, MatMul):
+            return "matmul"
+        if self.columns.transposed:
+            return "transposed"
+        return "pointwise" if self.rows.size == self.columns.size == 1 else "direct"
+
+    def arranged(self, weights: Array) -> Array:
+        """The node's weights, in that `shape`."""
+        is_matrix = isinstance(self.context.op, MatMul)
+        return (weights.swapaxes(-1, -2) if is_matrix else weights).reshape(self.shape)
+
+    def fitted(self, offer: Offer, block: int) -> Offer:
+        """From one whose kernel takes images, and so many channels at a time, the node's offer."""
+        rank = self.context.result.rank
+        if not isinstance(self.context.op, MatMul):
+            channels = self.filters if self.groups > 1 else block
+            return replace(offer, granule=(1, channels, *[1] * (rank - 2)), axes=image_axes(rank))
+        assert isinstance(offer.code, Kernel)
+        axes, leading = matrix_axes(self.context)
+        return replace(offer, code=OfMatrices(offer.code), granule=(*leading, 1, block), axes=axes)
+
+
+def matrix_axes(context: Context[Convolution | MatMul]) -> tuple[Axes, list[int]]:
+    """Those of a product that is run `as_images`, and the granule of its batch."""
+    result = context.result
+    last = result.rank - 1
+    batch = last - 2 if last > 1 else None
+    if batch is not None and context.fixed:
+        batch = max(range(last - 1), key=result.shape.__getitem__)
+    leading = [int(axis == batch) for axis in range(last - 1)]
+    return Axes(batch, rows=last - 1, channels=last), leading
+
+
+def as_images(frame: Frame) -> Iterator[Frame]:
+    """Loops over the batch. Yields each product as an image: [1, columns, 1, rows]."""
+    last = len(frame.region) - 1
+    for part in unwrapped(frame):
+        for at in positions(part, range(last - 1), [0] * (last + 1)):
+
+            def matrix(view: View, at: list[Int] = at) -> View:
+                return View(view.at(*at), view.shape, view.strides)
+
+            views = tuple(view and matrix(view) for view in part.views)
+            moved = replace(part, views=views, output=matrix(part.output))
+            yield moved.picked((None, last, None, last - 1))
+
+
+@dataclass(frozen=True)
+class OfMatrices(Kernel):
+    of_images: Kernel
+
+    def emit(self, frame: Frame) -> None:
+        for image in as_images(frame):
+            self.of_images.emit(image)
