@@ -3,6 +3,7 @@ import pytest
 
 import fissile
 from fissile.cli.compare.difference import difference
+from fissile.cli.compare.oracle import last_rounding
 from fissile.ops.pool import MaxPool
 
 
@@ -25,6 +26,15 @@ def test_the_first_node_that_differs_is_named(cli, monkeypatch):
     monkeypatch.setattr(MaxPool, "evaluate", lambda op, x: sound(op, x) + np.float32(0.01))
     np.save("x.npy", np.ones((1, 4, 8, 8), np.float32))
     assert "differs is 'culprit" in cli("check", "model.onnx", "x.npy", status=1).out
+
+
+def test_a_rounding_on_the_way_is_named():
+    b = fissile.Builder()
+    x = b.input("x", (4,))
+    of_input = b.cast(b.cast(x, "int32"), "float32")
+    whole = b.cast(b.tanh(x), "int32")
+    assert last_rounding(of_input.producer) is None
+    assert last_rounding(b.tanh(b.cast(whole, "float32")).producer) is whole.producer
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,7 @@ def _completed(name: str, info: TensorInfo, symbols: Mapping[str, int]) -> Shape
         return known
     declared = f"the symbolic shape {_text(info.shape)}" if info.ranked else "no declared shape"
     example = ",".join(map(str, sizes)) or "1,3,224,224"
+    example += ", with a number for each name" * (len(known) < len(sizes))
     raise InputError(
         f"input {name!r} has {declared}\n  give its sizes with shapes= or --shape {name}={example}"
     )

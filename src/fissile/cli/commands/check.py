@@ -22,7 +22,7 @@ def check(
 ) -> None:
     """Compare the compiled model with the reference, and name the first node that differs."""
     from fissile.cli.compare.difference import differences, say_differences
-    from fissile.cli.compare.oracle import Oracle
+    from fissile.cli.compare.oracle import Oracle, last_rounding
     from fissile.cli.files.inputs import given_or_random
     from fissile.formats.load import load
 
@@ -39,4 +39,7 @@ def check(
         node, difference = culprit
         say(f"the first node that differs is {node.name!r} ({node.op.name}, {node.output.type})")
         say(f"  by {difference}")
+        if (rounding := last_rounding(node)) is not None:
+            say(f"{rounding.name!r} makes integers of floats on the way there, so a difference")
+            say("  that is allowed before it can have become a whole step")
     raise typer.Exit(1)

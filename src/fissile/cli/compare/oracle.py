@@ -73,3 +73,12 @@ class Oracle:
         except BudgetError:
             model = replace(settings, memory="min").compile(GraphSource(graph), {})
         return model.run(self._feeds)
+
+
+def last_rounding(node: Node) -> Node | None:
+    """The last node up to this one that makes integers of floats which the model has computed."""
+    for earlier in reversed(ancestors([node.output])):
+        computed = (x.dtype.kind == "f" for x in earlier.inputs if x.producer is not None)
+        if earlier.output.dtype.kind in "iu" and any(computed):
+            return earlier
+    return None
