@@ -84,7 +84,8 @@ def compile(
         split: Cuts in space, such as "h:1,1", "h:3@cpu,1@opencl" or "auto", or `Split` objects.
         devices: The targets that may be used, preferred first.
         hints: Where nodes should run, by name or glob.
-        precision: "f32", or "bf16" to halve the weights of matrix products and convolutions.
+        precision: "f32", or "bf16" for matrix products and convolutions with 16-bit weights and,
+            where that is quicker, inputs.
         tune: Whether to time candidate kernels for the first input size, and cache the winners.
     """
     options = Options.checked(threads, memory, split, devices, hints, precision, tune)

@@ -26,6 +26,7 @@ from fissile.targets.cpu.machine import Machine
 _ROUNDS = 256
 _BYTES = 3 * 64
 """What one round reads."""
+_REACH = np.array([[-1], [1]]) << 30
 _PASSED, _FAILED = b"passed", b"failed"
 
 
@@ -78,7 +79,7 @@ def _results(data: Pointer, machine: Machine) -> Iterator[Val]:
     yield lookup(data.load(lanes), bytes(range(255, -1, -1)), UINT8)
     values = [np.array([1_234_567_891], INT32), np.array([-7], INT32)]
     for ends in (Saturation(INT8, 5, -128, 100), Saturation(UINT8, 0, 0, 255)):
-        chosen = choose_scaling(values, ends, code.machine, lambda: np.array([[-1], [1]]) << 30)
+        chosen = choose_scaling(values, ends, code.machine, lambda: _REACH, beside_floats=False)
         assert chosen is not None
         scaling, rows = chosen
         numbers = [code.constant(row.view(INT32)[0], INT32, lanes) for row in rows]

@@ -90,6 +90,14 @@ def test_every_offer_is_right_on_any_region(monkeypatch):
     assert any("pairs" in name for name in names) == host().has_quick_bf16
 
 
+def test_the_lowest_float_stays_finite_as_an_input():
+    b, x = fissile.Builder(), np.ones((8, 150), "f")
+    x[0, 0] = np.finfo("f").min
+    graph = b.build(b.matmul(b.input("x", x.shape), np.eye(150, dtype="f") / 2))
+    found = fissile.compile(graph, threads=1, precision="bf16").run(x)["output"]
+    np.testing.assert_allclose(found, x / 2, rtol=2**-7)
+
+
 def test_rounding_keeps_what_is_finite_and_what_is_not():
     weights = np.float32([np.finfo("f").max, -np.inf, np.nan, 1 + 3 * 2**-8])
     found = narrowed(weights, 4).view(ml_dtypes.bfloat16).astype("f")

@@ -47,6 +47,8 @@ class Code:
         self.machine = machine
         self.word = index_type(machine.pointer_bits)
         self.declarations: dict[str, str] = {}
+        self.rounds_down = False
+        """Whether what is written now runs within `control.rounding_down`."""
         self._parameters: list[str] = []
         self._slots: list[str] = []
         self._lines: list[str] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from fissile.ir.types import BOOL, INT32, INT64
 from fissile.targets.cpu.dsl.code import Code
@@ -49,9 +49,13 @@ def _x86_mode(code: Code, field: int, bits: int) -> Iterator[None]:
     code.call_void("llvm.x86.sse.ldmxcsr", saved)
 
 
-def rounding_down(code: Code) -> AbstractContextManager[None]:
+@contextmanager
+def rounding_down(code: Code) -> Iterator[None]:
     """On x86. LLVM knows nothing of the mode: it holds for what is loaded and stored within."""
-    return _x86_mode(code, 0x6000, 0x2000)
+    with _x86_mode(code, 0x6000, 0x2000):
+        code.rounds_down = True
+        yield
+        code.rounds_down = False
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def scaled_sums(scaling: Scaling, x: Val, numbers: Sequence[Val], signed: bool) 
     real, factors = x.to(FLOAT32), [number.bits_as(FLOAT32) for number in numbers]
     if scaling is Scaling.FLOAT:
         product = (real + factors[1] if factors[1:] else real) * factors[0]
-        if _steers_rounding(x.code.machine) or _has_mode(x.code.machine):
+        if _steers_rounding(x.code.machine) or _rounds_by_mode(x.code.machine):
             return _whole(product, _NEAREST)
         return maths.rint(product).to(INT32)
     coarse, fine, offset, *below = factors
@@ -63,26 +63,27 @@ def _steers_rounding(machine: Machine) -> bool:
     return machine.trusts("avx512f") and machine.lanes == 16
 
 
-def _has_mode(machine: Machine) -> bool:
-    """Whether it rounds by a mode instead, which every float instruction follows."""
+def _rounds_by_mode(machine: Machine) -> bool:
+    """Whether rounding down takes a mode of the processor, which all float instructions follow."""
     return machine.trusts("avx2") and machine.has("fma") and machine.lanes == 8
 
 
 def rounding_for(scaling: Scaling | None, code: Code) -> AbstractContextManager[None]:
     """What `scaled_sums` must run within, from loading its operands to storing its result."""
-    needs_mode = scaling is Scaling.FLOORED and _has_mode(code.machine)
+    needs_mode = scaling is Scaling.FLOORED and _rounds_by_mode(code.machine)
     return rounding_down(code) if needs_mode else nullcontext()
 
 
 def _floored(a: Val, b: Val, c: Val) -> Val:
-    if _has_mode(a.code.machine):
+    if _rounds_by_mode(a.code.machine):
         return a.intrinsic("fma", b, c)
     mode = a.code.constant(_DOWN, INT32)
     return a.code.call("llvm.x86.avx512.vfmadd.ps.512", FLOAT32, 16, a, b, c, mode)
 
 
 def _whole(x: Val, mode: int) -> Val:
-    if _has_mode(x.code.machine):
+    if _rounds_by_mode(x.code.machine):
+        assert x.code.rounds_down == (mode == _DOWN), "see `rounding_for`"
         return x.code.call("llvm.x86.avx.cvt.ps2dq.256", INT32, 8, x)
     constant = x.code.constant
     others = constant(0, INT32, 16), constant(-1, INT16), constant(mode, INT32)
@@ -94,9 +95,12 @@ def choose_scaling(
     ends: Saturation,
     machine: Machine,
     reach: Callable[[], Array],
-    beside_floats: bool = False,
+    beside_floats: bool,
 ) -> tuple[Scaling, Sequence[Array]] | None:
-    """The quickest that is exact for every channel. `beside_floats`, no mode may be changed."""
+    """The quickest that is exact for every channel.
+
+    If it runs `beside_floats`, which must round to nearest, it does not change the rounding mode.
+    """
     if values[0].dtype == FLOAT32:
         largest = (2**31 + sum(np.abs(bias) for bias in values[1:])) * np.abs(values[0])
         fits = (largest <= 0.99 * 2**31).all()
@@ -104,7 +108,7 @@ def choose_scaling(
     multiplier, shift = (np.array(row) for row in values)
     shift[multiplier == 0] = -1
     if (multiplier >= 0).all():
-        can_floor = _steers_rounding(machine) or (_has_mode(machine) and not beside_floats)
+        can_floor = _steers_rounding(machine) or (_rounds_by_mode(machine) and not beside_floats)
         if can_floor and (rows := _as_floats(multiplier, shift, ends, reach)):
             return Scaling.FLOORED, rows
         if (shift < 0).all():

@@ -57,7 +57,7 @@ def widened_offers(layer: Layer, ending: Finishing) -> Iterator[Offer]:
         packed=ending.absorbed | {1},
         in_place=context.epilogue_operands - ending.absorbed,
     )
-    yield staging.completed(layer, offer)
+    yield staging.offer_for(layer, offer)
 
 
 def _tile(layer: Layer, stored: DType) -> Tile:
@@ -97,7 +97,7 @@ class Widened(Staged):
         with self.finish.rounding(frame.code):
             super().emit(frame)
 
-    def halves(self, elements: Val) -> Val:
+    def converted(self, elements: Val) -> Val:
         return elements.to(INT16) - self.input_zero
 
     def begin(self, frame: Frame, block: Block) -> Sequence[Val]:

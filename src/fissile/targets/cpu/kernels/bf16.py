@@ -7,19 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import inf, prod
 
 from fissile.ir.types import FLOAT32, INT16, Array
 from fissile.ops.conv import Convolution
 from fissile.ops.matmul import MatMul
-from fissile.targets.cpu.dsl import Int, Val
+from fissile.targets.cpu.dsl import Int, Val, maximum, minimum, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame
+from fissile.targets.cpu.functions.maths import absolute
 from fissile.targets.cpu.nests.shuffles import part_of
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling.layer import Layer
 from fissile.targets.cpu.tiling.loops import vectors_of
-from fissile.targets.cpu.tiling.narrow import NARROW, rounded
+from fissile.targets.cpu.tiling.narrow import LARGEST, NARROW, rounded
 from fissile.targets.cpu.tiling.staged import Block, Staged, Staging
 from fissile.targets.cpu.tiling.tile import choose_tile
 from fissile.targets.offer import Offer
@@ -69,17 +70,21 @@ def _offers(layer: Layer) -> Iterator[Offer]:
         packed=frozenset({1}),
         in_place=context.epilogue_operands,
     )
-    yield staging.completed(layer, offer)
+    yield staging.offer_for(layer, offer)
 
 
 @dataclass(frozen=True)
 class Pairs(Staged):
+    """The only weights are the panels."""
+
     epilogue: Epilogue
 
-    def halves(self, elements: Val) -> Val:
-        """By the intrinsic, since LLVM 22 aborts on `fptrunc` of some partly filled vectors."""
+    def converted(self, elements: Val) -> Val:
+        """As `rounded`. LLVM 22 aborts on a plain `fptrunc` of some partly filled vectors."""
         code, name = elements.code, "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
-        high, low = part_of(elements, 16, 16), part_of(elements, 0, 16)
+        inside = minimum(maximum(elements, -LARGEST), LARGEST)
+        kept = select(absolute(elements) < inf, inside, elements)
+        high, low = part_of(kept, 16, 16), part_of(kept, 0, 16)
         code.declarations[name] = f"declare {_BFLOATS} @{name}({high.type}, {low.type})"
         narrow = code.instruction(f"call {_BFLOATS} @{name}({high}, {low})")
         return code.value(INT16, 32, f"bitcast {_BFLOATS} {narrow} to <32 x i16>")

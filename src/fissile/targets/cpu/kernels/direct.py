@@ -23,6 +23,7 @@ from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
 _COLOURS = 4
+"""The most channels in a pixel of a picture."""
 
 
 @kernel(CPU, Convolution)
@@ -166,10 +167,10 @@ class Direct(Kernel):
         A tile loads dozens of elements from each cache line, so one miss stalls all its loads.
         """
         _, _, row_pitch, pitch = source.strides
-        is_far = line.code.machine.l2 and source.ring_axis is None and not self.rows.transposed
-        if is_far and isinstance(pitch, int) and 0 < pitch <= _COLOURS:
+        may_miss = line.code.machine.l2 and source.ring_axis is None and not self.rows.transposed
+        if may_miss and isinstance(pitch, int) and 0 < pitch <= _COLOURS:
             width = run.length * min(run.phase.stride, self.columns.size) * pitch
-            for first in range(0, width, LINE // 4):
+            for first in range(0, width, LINE // FLOAT32.itemsize):
                 (line + (self.rows.stride * row_pitch + first)).prefetch(L1)
 
     def _tile(

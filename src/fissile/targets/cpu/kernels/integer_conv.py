@@ -52,7 +52,7 @@ def _products_offer(layer: Layer, dot: Dot, ending: Finishing) -> Offer:
         packed=ending.absorbed | {1},
         in_place=context.epilogue_operands - ending.absorbed,
     )
-    return layer.fitted(offer, code.tile.channels)
+    return layer.node_offer(offer, code.tile.channels)
 
 
 def _products(layer: Layer, dot: Dot, finish: Finish, excess: int) -> Products:

@@ -70,8 +70,8 @@ class Layer:
         is_matrix = isinstance(self.context.op, MatMul)
         return (weights.swapaxes(-1, -2) if is_matrix else weights).reshape(self.shape)
 
-    def fitted(self, offer: Offer, block: int) -> Offer:
-        """From one whose kernel takes images, and so many channels at a time, the node's offer."""
+    def node_offer(self, offer: Offer, block: int) -> Offer:
+        """Gives the node's axes to an offer whose kernel takes images, by blocks of channels."""
         rank = self.context.result.rank
         if not isinstance(self.context.op, MatMul):
             channels = self.filters if self.groups > 1 else block

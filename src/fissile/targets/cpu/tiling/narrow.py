@@ -9,6 +9,8 @@ from fissile.targets.cpu.dsl import Pointer, Val
 
 NARROW = np.dtype(np.uint16)
 """What holds the bits."""
+LARGEST = 255 * 2.0**120
+"""The largest finite bfloat16."""
 FEW_WEIGHTS = 2**14
 """Up to this many stay float32: small layers lose the most accuracy, and save the least memory."""
 _GROUP = 4
@@ -25,8 +27,7 @@ def rounded(weights: Array) -> Array:
     """Float32 as `NARROW`, rounded to nearest. A finite weight stays finite."""
     import ml_dtypes
 
-    largest = np.uint32(0x7F7F0000).view(np.float32)  # that bfloat16 holds
-    inside = np.where(np.isinf(weights), weights, weights.clip(-largest, largest))
+    inside = np.where(np.isinf(weights), weights, weights.clip(-LARGEST, LARGEST))
     return inside.astype(ml_dtypes.bfloat16).view(NARROW)
 
 

@@ -25,7 +25,7 @@ from fissile.targets.cpu.tiling.tile import Tile, pack_panels
 from fissile.targets.cpu.tiling.window import Slide, as_image
 from fissile.targets.offer import Offer
 
-_NEAR = 8192
+_IN_L1 = 8192
 """Bytes of scratch that stay in L1 beside a panel."""
 
 
@@ -42,7 +42,7 @@ class Staging:
     height: int
     width: int
     """Of the largest stretch."""
-    is_far: bool
+    has_many_weights: bool
     """Whether the weights outgrow L2. Stretches are then long, to read them seldom."""
 
     @staticmethod
@@ -51,14 +51,14 @@ class Staging:
         context, l2 = layer.context, layer.context.machine.l2
         if layer.columns.transposed or not context.result.size:
             return None
-        is_far = context.types[1].size * tile.stored.itemsize > layer.groups * l2 // 2
+        has_many_weights = context.types[1].size * tile.stored.itemsize > layer.groups * l2 // 2
         each = INT16.itemsize * layer.rows.size * layer.columns.stride * layer.depth
-        tiles = max((l2 // 3 if is_far else _NEAR) // (each * tile.pixels), 2)
+        tiles = max((l2 // 3 if has_many_weights else _IN_L1) // (each * tile.pixels), 2)
         height, width = 1, tiles * tile.pixels
         if context.fixed and width >= layer.width:
             height, width = min(width // layer.width, layer.height), layer.width
         sizes = (layer.depth, layer.filters, layer.groups)
-        staging = Staging(layer.rows, layer.columns, *sizes, tile, height, width, is_far)
+        staging = Staging(layer.rows, layer.columns, *sizes, tile, height, width, has_many_weights)
         return staging if staging.scratch <= l2 // 2 else None
 
     @property
@@ -99,8 +99,9 @@ class Staging:
     @property
     def form(self) -> tuple[object, ...]:
         """All that `packed` depends on."""
+        tile = self.tile
         sizes = (self.groups, self.rows.size, self.columns.size, self.depth, self.filters)
-        return "staged", sizes, self.lines, self.tile.vectors, self.tile.lanes
+        return "staged", sizes, self.lines, tile.vectors, tile.lanes, tile.stored
 
     @property
     def panel_bytes(self) -> int:
@@ -114,8 +115,8 @@ class Staging:
         paired = replace(self.tile, lanes=2 * self.tile.lanes, fold=2)
         return pack_panels(even.reshape(self.groups, -1, self.filters), paired)
 
-    def completed(self, layer: Layer, offer: Offer) -> Offer:
-        """From an offer whose `cycles` are for one row's tiles."""
+    def offer_for(self, layer: Layer, offer: Offer) -> Offer:
+        """Adds the staging to an offer whose `cycles` are for the tiles of one row."""
         rows = layer.context.result.size / (layer.filters * layer.width)
         vectors = self.rows.size * self.row_pitch / (2 * self.tile.lanes)
         copying = vectors * -(-layer.width // self.width)
@@ -126,7 +127,7 @@ class Staging:
             repeated=rows * copying,
             pixels_per_pass=self.height * min(self.width, layer.width) * (self.groups == 1),
         )
-        return layer.fitted(whole, self.tile.channels)
+        return layer.node_offer(whole, self.tile.channels)
 
 
 class Block(NamedTuple):
@@ -152,8 +153,8 @@ class Staged(Kernel):
     staging: Staging
 
     @abstractmethod
-    def halves(self, elements: Val) -> Val:
-        """Those of the input as int16, or as the bits of one. Padding is 0."""
+    def converted(self, elements: Val) -> Val:
+        """Elements of the input as the 16 bits that `add` takes, in which padding is 0."""
 
     @abstractmethod
     def begin(self, frame: Frame, block: Block) -> Sequence[Val]:
@@ -180,7 +181,7 @@ class Staged(Kernel):
                 block = Block(stretch.group * how.filters + first, count, position)
                 panel, width = self._panel(frame, block), 2 * padded(count, tile.lanes)
                 ahead = []
-                if how.is_far:
+                if how.has_many_weights:
                     ahead.append(Lookahead.of_next_panel(panel, width, how.steps, tiles))
                 for y in code.loop(*stretch.rows):
                     for x, length in runs(code, stretch.columns, tile.pixels):
@@ -237,7 +238,7 @@ class Staged(Kernel):
         code, lanes, (_, along, _, across) = to.code, 2 * how.tile.lanes, source.strides
 
         def move(target: Int, offset: Int, count: int = lanes, stride: Int = 1) -> None:
-            (to + target).store(self.halves((start + offset).load(lanes, count, stride)))
+            (to + target).store(self.converted((start + offset).load(lanes, count, stride)))
 
         is_dense = how.depth == 1 or known(along, 1)
         is_flat = is_dense and known(across, how.depth) and how.pitch == how.depth

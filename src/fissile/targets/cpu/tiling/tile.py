@@ -35,7 +35,7 @@ class Tile:
     """How many input elements one step takes. Each channel then has that many lanes of partial
     sums, so that few channels fill whole vectors, and one broadcast feeds more multiply-adds."""
     stored: DType = FLOAT32
-    """The elements of its panels: float32, or `NARROW`."""
+    """The elements of its panels: float32, `NARROW`, or integers."""
 
     @property
     def unit(self) -> int:
