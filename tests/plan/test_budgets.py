@@ -1,32 +1,52 @@
 """The arenas that the docs promise. Planning alone shows them."""
 
+from dataclasses import replace
+
 import pytest
 
 import fissile
 from fissile import compiler
 from fissile.options import Options
 from fissile.sizes import parse_budget
-from fissile.targets.cpu.machine import host
+from fissile.targets.cpu.machine import KIB, MACHINES, host
 from tests.support.files import model_path
 from tests.support.graphs import random_graph
 
 FULL_HD = {"input": (1, 3, 1080, 1920)}
+PROCESSORS = {
+    "host": host(),
+    "avx2": MACHINES["x86-64-v3"],
+    "avx512": MACHINES["x86-64-v4"],
+    "large l2": replace(MACHINES["x86-64-v4"], l2=2048 * KIB),
+}
 
 
-def planned(file_name, memory, threads=1, shapes=None):
+def planned(file_name, memory, threads=1, shapes=None, machine=None):
     """The arena's bytes, and the MACs over those of the uncut model."""
-    options = Options.checked(threads, memory)
-    graph = compiler.optimise(fissile.read(model_path(file_name), shapes), options, host())
-    program = compiler.plan(graph, options, host())
+    options, machine = Options.checked(threads, memory), machine or host()
+    graph = compiler.optimise(fissile.read(model_path(file_name), shapes), options, machine)
+    program = compiler.plan(graph, options, machine)
     return program.arena_bytes, sum(stage.macs for stage in program.stages) / graph.macs
 
 
+@pytest.mark.parametrize("machine", PROCESSORS.values(), ids=PROCESSORS)
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize(("name", "memory"), [("denoiser", "4MiB"), ("unet", "16MiB")])
-def test_large_images(name, memory, threads):
-    arena, work = planned(f"{name}.onnx", memory, threads, FULL_HD)
+def test_large_images(name, memory, threads, machine):
+    arena, work = planned(f"{name}.onnx", memory, threads, FULL_HD, machine)
     assert arena <= parse_budget(memory)
     assert work <= 1.05
+
+
+@pytest.mark.parametrize("machine", PROCESSORS.values(), ids=PROCESSORS)
+def test_a_large_image_streams_with_no_budget(machine):
+    assert planned("unet.onnx", None, 1, FULL_HD, machine)[0] < parse_budget("32MiB")
+
+
+def test_a_budget_gives_up_no_thread_to_save_a_few_halos():
+    options, machine = Options.checked(2, "2MiB"), PROCESSORS["avx512"]
+    graph = compiler.optimise(fissile.read(model_path("espcn.onnx")), options, machine)
+    assert compiler.plan(graph, options, machine).groups[0].workers == 2
 
 
 def test_float_mobilenet():

@@ -21,8 +21,6 @@ NEAR, FAR, MEMORY, COLD = 0.015, 0.08, 0.6, 0.2
 """For each byte: from L2; from L3; from memory; of weights, which no run leaves in the cache."""
 RECOMPUTED = 2
 """The weight of work done twice. It burns energy for nothing, so near-ties go against it."""
-TOLERATED, EXCESSIVE = 0.015, 12
-"""Under a budget, the weight of the work done twice beyond that share of a group's own."""
 _LEAST_OUTER = 2**20
 """L3 is taken to grow with L2, but a small L2 does not mean a small L3."""
 
@@ -56,6 +54,14 @@ class Resources:
         if len(offers) == 1:
             return offers[0]
         return min(offers, key=lambda offer: self.with_weights(offer.cycles, offer.weight_bytes))
+
+
+def excess_charge(twice: Any) -> Any:
+    """Under a budget, the further cost of doing a share of a group's work twice, as such a share.
+
+    It holds that work within 5% where a plan nearly as quick can, but never outweighs a thread.
+    """
+    return np.interp(twice, (0.015, 0.045, 0.05), (0, 0.36, 0.55))
 
 
 def leanest(offers: tuple[Offer, ...], rows_axis: int | None) -> Offer:

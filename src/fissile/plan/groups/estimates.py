@@ -126,13 +126,13 @@ class Time:
         whole = sum(self._touched.values())
         moved = whole * knobs.share
         twice = np.maximum(self.work - self.needed_work, 0)
-        excess = np.maximum(twice - cost.TOLERATED * self.needed_work, 0) if frugal else 0
+        excess = cost.excess_charge(twice / self.needed_work) * self.needed_work if frugal else 0
         waiting = cost.FORK + cost.STRAGGLING * self._kernel_cycles * knobs.workers / knobs.tasks
         total: Array = (
             self._kernel_cycles
             + self._reused_bytes * byte_cost(footprint)
             + moved * byte_cost(moved + footprint, whole)
-            + ((cost.RECOMPUTED - 1) * twice + cost.EXCESSIVE * excess) * knobs.share
+            + ((cost.RECOMPUTED - 1) * twice + excess) * knobs.share
             + (knobs.workers > 1) * waiting
         )
         return total
