@@ -13,6 +13,7 @@ from fissile.ops.matmul import MatMul
 from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, Val
 from fissile.targets.cpu.frame import View
 from fissile.targets.cpu.integer.dot import holds
+from fissile.targets.cpu.integer.layer import by_vector
 from fissile.targets.cpu.integer.requantize import Finish, Finishing
 from fissile.targets.cpu.target import Context
 from fissile.targets.cpu.tiling.loops import padded
@@ -43,9 +44,7 @@ def channel_table(
 
     def pack(weights: Array) -> Array:
         starts = (ending.bias + corrections(weights).ravel()).astype(INT32)
-        table = np.concatenate([starts[None], ending.numbers]).reshape(fields, groups, channels)
-        table = np.pad(table, ((0, 0), (0, 0), (0, -channels % block)))
-        return table.reshape(fields, -1, block).swapaxes(0, 1)
+        return by_vector(np.concatenate([starts[None], ending.numbers]), groups, block)
 
     form = ("channels", context.op, context.types[0].dtype, shape, ending.key)
     return context.pack(1, form, 4 * fields * groups * padded(channels, block), pack)

@@ -32,7 +32,7 @@ from fissile.targets.cpu.integer.requantize import Finish, Piece
 from fissile.targets.cpu.nests.nest import equal, known
 from fissile.targets.cpu.nests.shuffles import lane_sums, next_power_of_two
 from fissile.targets.cpu.tiling.lookahead import Lookahead
-from fissile.targets.cpu.tiling.loops import blocks, padded, runs, vectors_of
+from fissile.targets.cpu.tiling.loops import blocks, grouped, padded, runs, vectors_of
 from fissile.targets.cpu.tiling.tile import Tile
 from fissile.targets.cpu.tiling.window import Phase, Slide, as_image
 
@@ -116,10 +116,7 @@ class Products(Kernel):
         code, (batch, channels, rows, columns) = frame.code, frame.region
         stage = code.stack(frame.input(0).dtype, self.joins * self.tile.pixels * self.staged)
         extras = code.stack(self.dot.sums, padded(self.tile.pixels, 4))
-        groups, inside = Span(0, 1), channels
-        if self.groups > 1:
-            groups = Span(channels.start // self.filters, channels.stop // self.filters)
-            inside = Span(0, self.filters)
+        groups, inside = grouped(channels, self.groups, self.filters)
         for phase in self.columns.phases():
             pixels = phase.pixels(columns)
 

@@ -17,7 +17,7 @@ from fissile.targets.cpu.integer.dot import holds, paired_products
 from fissile.targets.cpu.integer.layer import by_vector
 from fissile.targets.cpu.integer.requantize import Finish, Finishing, Piece
 from fissile.targets.cpu.tiling.layer import Layer
-from fissile.targets.cpu.tiling.loops import run_lengths, vectors_of
+from fissile.targets.cpu.tiling.loops import vectors_of
 from fissile.targets.cpu.tiling.staged import Block, Staged, Staging
 from fissile.targets.cpu.tiling.tile import Tile
 from fissile.targets.offer import Offer
@@ -26,13 +26,12 @@ _LONG_ROW = 120
 """Stands for a row of any length."""
 
 
-def widened_offers(layer: Layer, ending: Finishing) -> Iterator[Offer]:
-    """Weights are stored less their zero point: as bytes, unless that gives them a ninth bit."""
+def widened_offers(layer: Layer, ending: Finishing, fits_bytes: bool) -> Iterator[Offer]:
+    """Weights are stored less their zero point: as bytes, if that `fits_bytes`."""
     context, zero = layer.context, layer.context.op.weight_zero
-    weights = context.node.inputs[1].array
-    ends = [int(end) - zero for end in (weights.min(), weights.max())]
-    fitting = [dtype for dtype in (INT8, INT16) if all(holds(dtype, end) for end in ends)]
-    if not fitting or (staging := Staging.of(layer, _tile(layer, fitting[0]))) is None:
+    if not all(holds(INT16, end - zero) for end in (-128, 255)):
+        return
+    if (staging := Staging.of(layer, _tile(layer, INT8 if fits_bytes else INT16))) is None:
         return
     code, tile = Widened(staging, ending.finish, context.op.input_zero), staging.tile
 
@@ -48,7 +47,7 @@ def widened_offers(layer: Layer, ending: Finishing) -> Iterator[Offer]:
     offer = Offer(
         f"{layer.kind} widened {tile}",
         code,
-        cycles=staging.steps * _step_cycles(tile, layer.width, layer.filters) + stores,
+        cycles=staging.steps * tile.row_cycles(layer.width, layer.filters, _step_cycles) + stores,
         granule=(),
         weights=(
             context.pack(1, (form, ending.key), 4 * staging.channels * code.fields, table),
@@ -66,19 +65,13 @@ def _tile(layer: Layer, stored: DType) -> Tile:
     width = max(layer.width, 1) if layer.context.fixed else _LONG_ROW
     heights = {n: min((machine.registers - 2) // n - 1, 12, width) for n in (1, 2, 3, 4)}
     tiles = [Tile(rows, n, machine.lanes, stored=stored) for n, rows in heights.items() if rows > 0]
-    return min(tiles, key=lambda tile: _step_cycles(tile, width, layer.filters))
+    return min(tiles, key=lambda tile: tile.row_cycles(width, layer.filters, _step_cycles))
 
 
-def _step_cycles(tile: Tile, pixels: int, filters: int) -> float:
-    """For one pair of each pixel in a row. A cycle takes five instructions, four on vectors."""
-
-    def cycles(length: int, vectors: int) -> float:
-        arithmetic = (2 * length + 1) * vectors
-        return vectors and max(arithmetic / 4, (arithmetic + length) / 5) + 0.4
-
-    full, rest = divmod(-(-filters // tile.lanes), tile.vectors)
-    lengths = run_lengths(pixels, tile.pixels).items()
-    return sum(count * (full * cycles(n, tile.vectors) + cycles(n, rest)) for n, count in lengths)
+def _step_cycles(pixels: int, vectors: int) -> float:
+    """For one pair of each pixel in a tile. A cycle takes five instructions, four on vectors."""
+    arithmetic = (2 * pixels + 1) * vectors
+    return vectors and max(arithmetic / 4, (arithmetic + pixels) / 5) + 0.4
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from fissile.ir.types import FLOAT32
 from fissile.ops.conv import Convolution
 from fissile.targets.cpu.dsl import Int, Pointer, ceil_div, select
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.frame import Frame, Kernel, Span, View
+from fissile.targets.cpu.frame import Frame, Kernel, View
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling.lookahead import L1, LINE, Lookahead
-from fissile.targets.cpu.tiling.loops import blocks, runs, unrolled, vectors_of
+from fissile.targets.cpu.tiling.loops import blocks, grouped, runs, unrolled, vectors_of
 from fissile.targets.cpu.tiling.panels import Panels
 from fissile.targets.cpu.tiling.sums import Sums
 from fissile.targets.cpu.tiling.tile import Depth, Tile, choose_tile
@@ -132,10 +132,7 @@ class Direct(Kernel):
 
     def _blocks(self, frame: Frame) -> Iterator[_Block]:
         code, channels, filters = frame.code, frame.region[1], self.panels.filters
-        groups, inside = Span(0, 1), channels
-        if self.panels.groups > 1:
-            groups = Span(channels.start // filters, channels.stop // filters)
-            inside = Span(0, filters)
+        groups, inside = grouped(channels, self.panels.groups, filters)
         for group in code.loop(*groups):
             for first, count in blocks(code, inside, filters, self.tile.channels):
                 panel = self.panels.panel(frame, group, first, count)

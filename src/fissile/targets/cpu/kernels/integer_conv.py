@@ -34,14 +34,14 @@ def integer_convolution(context: Context[Convolution]) -> Iterator[Offer]:
 def layer_offers(layer: Layer) -> Iterator[Offer]:
     context, ending = layer.context, finishing_of(layer)
     dot = Dot.choose(context.machine, *(operand.dtype for operand in context.types))
-    if dot.instruction is Instruction.MADD:
-        yield from widened_offers(layer, ending)
-    yield _products_offer(layer, dot, ending)
-
-
-def _products_offer(layer: Layer, dot: Dot, ending: Finishing) -> Offer:
-    context = layer.context
     offset, excess = dot.stored(context.node.inputs[1].array, context.op.weight_zero)
+    if dot.instruction is Instruction.MADD:
+        yield from widened_offers(layer, ending, fits_bytes=not excess)
+    yield _products_offer(layer, dot, ending, offset, excess)
+
+
+def _products_offer(layer: Layer, dot: Dot, ending: Finishing, offset: int, excess: int) -> Offer:
+    context = layer.context
     code = _products(layer, dot, ending.finish, excess)
     offer = Offer(
         f"{layer.kind} {dot.instruction.value} {code.tile}",

@@ -49,6 +49,13 @@ def blocks(code: Code, span: Span, total: int, size: int) -> Iterator[tuple[Int,
                 yield whole, total - whole
 
 
+def grouped(channels: Span, groups: int, filters: int) -> tuple[Span, Span]:
+    """The groups that these output channels cover, and their channels within each."""
+    if groups == 1:
+        return Span(0, 1), channels
+    return Span(channels.start // filters, channels.stop // filters), Span(0, filters)
+
+
 def unrolled(
     code: Code, count: int, products: int, ahead: Sequence[Lookahead] = (), rows: int = 1
 ) -> Iterator[Int]:

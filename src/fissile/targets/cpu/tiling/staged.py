@@ -19,7 +19,7 @@ from fissile.targets.cpu.frame import Frame, Kernel, Span, View
 from fissile.targets.cpu.nests.nest import known
 from fissile.targets.cpu.tiling.layer import Layer
 from fissile.targets.cpu.tiling.lookahead import Lookahead
-from fissile.targets.cpu.tiling.loops import blocks, padded, pieces, runs, unrolled
+from fissile.targets.cpu.tiling.loops import blocks, grouped, padded, pieces, runs, unrolled
 from fissile.targets.cpu.tiling.sums import Sums
 from fissile.targets.cpu.tiling.tile import Tile, pack_panels
 from fissile.targets.cpu.tiling.window import Slide, as_image
@@ -170,9 +170,9 @@ class Staged(Kernel):
     def emit(self, frame: Frame) -> None:
         how = self.staging
         frame = as_image(frame)
-        code, channels, tile = frame.code, frame.region[1], how.tile
-        inside = channels if how.groups == 1 else Span(0, how.filters)
-        for stretch in self._stretches(frame):
+        code, tile = frame.code, how.tile
+        groups, inside = grouped(frame.region[1], how.groups, how.filters)
+        for stretch in self._stretches(frame, groups):
             for y in code.loop(*stretch.rows):
                 self._stage(frame, stretch, y)
             tiles = stretch.rows.size * ceil_div(stretch.columns.size, tile.pixels)
@@ -188,12 +188,9 @@ class Staged(Kernel):
                         sums = self._sums(frame, stretch, block, (y, x, length), ahead)
                         self.store(frame, block, (stretch.n, block.first, y, x), sums)
 
-    def _stretches(self, frame: Frame) -> Iterator[_Stretch]:
+    def _stretches(self, frame: Frame, groups: Span) -> Iterator[_Stretch]:
         how = self.staging
-        code, (batch, channels, rows, columns) = frame.code, frame.region
-        groups = Span(0, 1)
-        if how.groups > 1:
-            groups = Span(channels.start // how.filters, channels.stop // how.filters)
+        code, (batch, _, rows, columns) = frame.code, frame.region
         for group in code.loop(*groups):
             for n in code.loop(*batch):
                 for band in pieces(code, rows, how.height):

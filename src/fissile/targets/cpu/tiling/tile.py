@@ -7,6 +7,7 @@ packed in the order in which they are read.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -71,12 +72,14 @@ class Tile:
                 + 0.1
             )
 
-        runs = {self.pixels: 1} if pixels is None else run_lengths(pixels, self.pixels)
-        full, rest = divmod(-(-channels // self.unit), self.vectors)
-        total = sum(
-            count * (full * cycles(n, self.vectors) + cycles(n, rest)) for n, count in runs.items()
-        )
+        total = self.row_cycles(self.pixels if pixels is None else pixels, channels, cycles)
         return total / self.fold / (self.pixels if pixels is None else 1)
+
+    def row_cycles(self, pixels: int, channels: int, cycles: Callable[[int, int], float]) -> float:
+        """Adds up what `cycles` gives for the pixels and vectors of each tile in a row."""
+        full, rest = divmod(-(-channels // self.unit), self.vectors)
+        runs = run_lengths(pixels, self.pixels).items()
+        return sum(count * (full * cycles(n, self.vectors) + cycles(n, rest)) for n, count in runs)
 
     def sum_cycles(
         self, machine: Machine, channels: int, pixels: int | None, depth: Depth
