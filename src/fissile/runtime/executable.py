@@ -146,15 +146,30 @@ class Executable:
         profiler: Profiler | None,
         cancellation: Cancellation | None,
     ) -> None:
-        if self.image.spill_bytes and len(tensors) == len(self._ranks) + len(self.image.outputs):
-            from fissile.runtime.spill import scratch_file
+        """Runs on the inputs and outputs, and on a new scratch file if the plan spills."""
+        if not self.image.spill_bytes:
+            return self._run_on(
+                workspace, words, arena_bytes, tensors, is_long, profiler, cancellation
+            )
+        from fissile.runtime.spill import scratch_file
 
-            assert self._engine.spill is not None
-            with scratch_file(self._engine.spill, self.image.spill_bytes) as spilled:
-                tensors = [*tensors, spilled]
-                return self._execute(
-                    workspace, words, arena_bytes, tensors, is_long, profiler, cancellation
-                )
+        assert self._engine.spill is not None
+        with scratch_file(self._engine.spill, self.image.spill_bytes) as spilled:
+            return self._run_on(
+                workspace, words, arena_bytes, [*tensors, spilled], is_long, profiler, cancellation
+            )
+
+    def _run_on(
+        self,
+        workspace: Workspace,
+        words: Array,
+        arena_bytes: int,
+        tensors: Sequence[Array],
+        is_long: bool,
+        profiler: Profiler | None,
+        cancellation: Cancellation | None,
+    ) -> None:
+        """`tensors` are all that the table names in the caller's space."""
         workspace.reserve(arena_bytes, len(tensors))
         callers = workspace.callers
         for i, tensor in enumerate(tensors):
