@@ -37,7 +37,9 @@ class CallField(IntEnum):
     """The position of the group that is running."""
     PROFILE = 11
     """For profiling: a word for each word of the table, in which tasks add progress and time."""
-    SIZE = 12
+    MADVISE = 12
+    """The C function with which the tasks of a program that spills release the file's pages."""
+    SIZE = 13
 
 
 class ObjectCode(NamedTuple):

@@ -150,6 +150,19 @@ def prefer_huge_pages(pages: mmap.mmap) -> None:
         pages.madvise(mmap.MADV_HUGEPAGE)
 
 
+@cache
+def madvise_function() -> int:
+    """The address of C's `madvise`, or 0 where there is none."""
+    return function_address(ctypes.CDLL(None).madvise) if hasattr(mmap, "MADV_DONTNEED") else 0
+
+
+def release_pages(start: int, nbytes: int) -> None:
+    """Takes the pages of a mapped file out of resident memory. The file keeps their contents."""
+    if madvise_function():
+        span = (ctypes.c_void_p(start), ctypes.c_size_t(nbytes))
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
+
+
 def address(array: NDArray[Any]) -> int:
     try:  # several times quicker, but only for what is writeable and contiguous
         return ctypes.addressof(first_byte(array))
@@ -174,8 +187,7 @@ def release_code_pages(library: str) -> None:
     """Takes a shared library's code out of resident memory, until it is next run."""
     if sys.platform == "linux":
         for start, end in _code_spans(library):
-            span = (ctypes.c_void_p(start), ctypes.c_size_t(end - start))
-            ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
+            release_pages(start, end - start)
 
 
 @cache

@@ -57,6 +57,7 @@ class Workspace:
         self.callers = self.call[_LISTED:]
         self.call[CallField.CALLER] = self.address + 8 * _LISTED
         self.call[CallField.ARENA] = system.address(self.arena)
+        self.call[CallField.MADVISE] = system.madvise_function()
         if self.pool is not None:
             self.call[CallField.PARALLEL_FOR] = self.pool.parallel_for
             self.call[CallField.POOL] = self.pool.address

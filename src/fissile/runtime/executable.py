@@ -146,30 +146,8 @@ class Executable:
         profiler: Profiler | None,
         cancellation: Cancellation | None,
     ) -> None:
-        """Runs on the inputs and outputs, and on a new scratch file if the plan spills."""
-        if not self.image.spill_bytes:
-            return self._run_on(
-                workspace, words, arena_bytes, tensors, is_long, profiler, cancellation
-            )
-        from fissile.runtime.spill import scratch_file
-
-        assert self._engine.spill is not None
-        with scratch_file(self._engine.spill, self.image.spill_bytes) as spilled:
-            return self._run_on(
-                workspace, words, arena_bytes, [*tensors, spilled], is_long, profiler, cancellation
-            )
-
-    def _run_on(
-        self,
-        workspace: Workspace,
-        words: Array,
-        arena_bytes: int,
-        tensors: Sequence[Array],
-        is_long: bool,
-        profiler: Profiler | None,
-        cancellation: Cancellation | None,
-    ) -> None:
-        """`tensors` are all that the table names in the caller's space."""
+        if self.image.spill_bytes:
+            tensors = [*tensors, self._scratch_file()]
         workspace.reserve(arena_bytes, len(tensors))
         callers = workspace.callers
         for i, tensor in enumerate(tensors):
@@ -178,6 +156,12 @@ class Executable:
             return self._run_segments(workspace, words, tensors, is_long, profiler)
         with cancellation.watching(workspace):
             return self._run_segments(workspace, words, tensors, is_long, profiler)
+
+    def _scratch_file(self) -> Array:
+        from fissile.runtime.spill import scratch_file
+
+        assert self._engine.spill is not None
+        return scratch_file(self._engine.spill, self.image.spill_bytes)
 
     def _run_segments(
         self,

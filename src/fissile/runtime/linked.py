@@ -25,6 +25,7 @@ from fissile.runtime.engine import Engine, Workspace
 from fissile.runtime.executable import Executable
 from fissile.runtime.loader import LinkedFunction
 from fissile.runtime.profiler import Profiler, Reading
+from fissile.system import address, release_pages
 from fissile.targets.cpu import CPU
 
 
@@ -79,6 +80,8 @@ class LinkedProgram(Executable):
             if (device := self._devices[number]) is not None:
                 bind = partial(_binding, self.table, words)
                 device.run(workspace, (workspace.arena, *tensors), bind, profiler)
+                if self.image.spill_bytes:
+                    release_pages(address(tensors[-1]), self.image.spill_bytes)
             elif profiler is None:
                 self.native.run(number, workspace, words, tensors, is_long)
             else:

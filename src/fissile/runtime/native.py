@@ -15,7 +15,7 @@ from fissile.image import CANCELLED, INSTRUCTION_WORDS, CallField, Image
 from fissile.ir.types import INT64, Array
 from fissile.runtime.cancellation import Cancelled
 from fissile.runtime.engine import Engine, Workspace
-from fissile.system import address, release_code_pages
+from fissile.system import address, madvise_function, release_code_pages
 
 LONG_CYCLES = 1e9
 """A longer run leaves the calling thread free, so that Ctrl-C reaches it."""
@@ -67,7 +67,9 @@ class NativeCode:
         return np.array(fields, INT64).data
 
     def _task(self, profiled: bool) -> int:
-        return self._loader.load_builtin("fissile.plan.emit.task", "task_function", profiled)
+        spills = bool(self.image.spill_bytes and madvise_function())
+        load = self._loader.load_builtin
+        return load("fissile.plan.emit.task", "task_function", profiled, spills)
 
     def bind(self, workspace: Workspace, sizes: list[int], capacities: Mapping[int, int]) -> Array:
         """The workspace's table, filled in for the inputs' sizes. A guard may raise `Halted`."""

@@ -5,21 +5,17 @@ from __future__ import annotations
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from fissile.errors import InputError
 from fissile.ir.types import UINT8, Array
-from fissile.runtime.paging import PageReleaser
 from fissile.sizes import format_size
 
 
-@contextmanager
-def scratch_file(folder: Path, nbytes: int) -> Iterator[Array]:
-    """The file's bytes. It never has a name, so no one else can open it, and it cannot stay."""
+def scratch_file(folder: Path, nbytes: int) -> Array:
+    """The file's bytes. It has no name, so no one else can open it, and it goes with the array."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             # A full disk must show now: a write to a mapped page has no way to fail.
@@ -34,6 +30,4 @@ def scratch_file(folder: Path, nbytes: int) -> Iterator[Array]:
         raise InputError(
             f"cannot spill {format_size(nbytes)} into {str(folder)!r}: {error.strerror}"
         ) from None
-    with closing(PageReleaser()) as releaser:
-        releaser.watch(pages)
-        yield np.frombuffer(pages, UINT8)
+    return np.frombuffer(pages, UINT8)

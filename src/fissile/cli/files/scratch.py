@@ -12,9 +12,9 @@ from typing import Self
 
 import numpy as np
 
+from fissile.cli.files.paging import PageReleaser
 from fissile.errors import InputError
 from fissile.ir.types import Array, DType, Shape, TensorType
-from fissile.runtime.paging import PageReleaser
 from fissile.system import require_memory
 
 BAND_BYTES = 2**22

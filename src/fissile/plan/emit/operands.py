@@ -25,6 +25,8 @@ class BufferAssignment:
         spilled: Mapping[Buffer, int],
     ) -> None:
         self._offsets, self._callers, self._spilled = offsets, callers, spilled
+        self.spill_index = len(callers)
+        """The scratch file's position among the caller's tensors."""
         self.weights: list[Weights] = []
         self._indices: dict[Hashable, int] = {}
 
@@ -50,7 +52,7 @@ class BufferAssignment:
         if buffer.root.constant is not None:
             return self.constant(buffer.root)
         if buffer in self._spilled:
-            return Operand(Space.CALLER, len(self._callers), self._spilled[buffer])
+            return Operand(Space.CALLER, self.spill_index, self._spilled[buffer])
         if buffer.in_arena:
             return Operand(Space.ARENA, 0, self._offsets.get(buffer, 0))
         return Operand(Space.CALLER, self._callers[buffer.root], 0)

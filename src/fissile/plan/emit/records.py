@@ -20,7 +20,9 @@ class GroupField(IntEnum):
     WORKER_BYTES = 5
     STEPS = 6
     COUNTS = 10
-    SIZE = 14
+    WINDOWS = 14
+    WINDOW_COUNT = 15
+    """Only a program that spills has these two fields."""
 
 
 class StageField(IntEnum):
@@ -54,6 +56,21 @@ class RingField(IntEnum):
     ROWS = 1
     SHIFT = 2
     STRIDES = 3
+
+
+class WindowField(IntEnum):
+    """A stage's `FileWindow`."""
+
+    STAGE = 0
+    FILE = 1
+    """The scratch file's position among the caller's tensors."""
+    FILE_BYTES = 2
+    OFFSET = 3
+    STRIDE = 4
+    SPAN = 5
+    ROWS = 6
+    BOUNDS = 7
+    SIZE = 13
 
 
 class EdgeField(IntEnum):

@@ -16,6 +16,7 @@ from fissile.ir.op import Control
 from fissile.ir.size import Size, Symbol, depends_on_data, minimum, symbols_of, typical, upper_bound
 from fissile.ops.control import BindSymbols, Branch, Loop
 from fissile.plan.emit.instructions import Assembler, Block, Opcode
+from fissile.plan.emit.paging import file_windows
 from fissile.plan.emit.records import StageField
 from fissile.plan.program import Bodies, Group, Operand, Program, Space, Stage
 from fissile.targets.cpu.frame import Kernel
@@ -90,6 +91,8 @@ class _Encoder:
         self._kernels: dict[tuple[Kernel, Signature], int] = {}
         self._stages: dict[int, Stage] = {}
         self._fuel = code.add([_FUEL]) if yields else None
+        self._spill = len(program.inputs) + len(program.outputs), program.spill_bytes
+        """The scratch file's position among the caller's tensors, and its size."""
         code.begin()
         code.emit(Opcode.STOP)
         input_sizes = self._read_inputs(program) if program.scope else 0
@@ -154,7 +157,20 @@ class _Encoder:
         self._stages |= {start + i * StageField.SIZE: s for i, s in enumerate(group.stages)}
         head = [start, len(group.stages), group.tasks, group.workers]
         area = [memories.arena + group.worker_offset, group.worker_bytes]
-        code.emit(Opcode.RUN, code.add(head, area, group.steps, group.counts))
+        windows = self._windows(group, memories) if self._spill[1] else []
+        code.emit(Opcode.RUN, code.add(head, area, group.steps, group.counts, windows))
+
+    def _windows(self, group: Group, memories: Memories) -> list[int]:
+        """Appends the records of a group's windows, and returns their position and count."""
+        records = []
+        for i, stage in enumerate(group.stages):
+            if stage.offer is not None:
+                moved = (x and memories.moved(x) for x in (*stage.inputs, stage.output))
+                for *place, bounds in file_windows(
+                    stage.node, stage.cut.rows, moved, self._spill[0]
+                ):
+                    records.append([i, *self._spill, *place, *bounds])
+        return [self._code.add(*records), len(records)]
 
     def _stage(self, stage: Stage, memories: Memories) -> list[int]:
         """Appends what a stage's record points to, and returns the record."""

@@ -7,7 +7,8 @@ describes. The methods here run once, to write that code: each `Val` is known on
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import mmap
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -17,8 +18,16 @@ from fissile.ir.access import Bounds
 from fissile.ir.limits import LONGEST_AXIS
 from fissile.ir.types import INT32, INT64, UINT8
 from fissile.plan.emit.driver import operand_address
-from fissile.plan.emit.records import EdgeField, GroupField, OperandField, RingField, StageField
+from fissile.plan.emit.records import (
+    EdgeField,
+    GroupField,
+    OperandField,
+    RingField,
+    StageField,
+    WindowField,
+)
 from fissile.plan.groups.config import STATE_BYTES, USUAL_STAGES
+from fissile.plan.groups.cost import BLOCK_BYTES
 from fissile.plan.timeline.schedule import ROLES, STREAMED
 from fissile.targets.cpu.dsl import (
     Code,
@@ -39,6 +48,7 @@ from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS
 def task_function(
     machine: Machine,
     profiled: bool = False,
+    spills: bool = False,
     stages: int = USUAL_STAGES + 1,
     operands: int = MOST_OPERANDS,
 ) -> Code:
@@ -47,12 +57,15 @@ def task_function(
     One that takes more stages than usual takes any number.
 
     If `profiled`, it adds up each stage's clock ticks, and in the next word the elements done.
+    If it `spills`, it releases the scratch file's pages behind each band.
     """
     code = Code(machine)
-    task = _Task(code, profiled, stages, operands)
+    task = _Task(code, profiled, spills, stages, operands)
     channels = task.find_own_part()
     task.spread_parts()
     task.pull_rows(channels)
+    if spills:
+        task.release_rest()
     return code
 
 
@@ -105,8 +118,10 @@ _RING_FIELDS = {BATCH: _State.FIRST_BATCH, ROWS: _State.NEWEST, COLUMNS: _State.
 class _Task:
     """Writes the task function. A stage is known by its index `i`, and the last is the sink."""
 
-    def __init__(self, code: Code, profiled: bool, stages: int, operands: int) -> None:
-        self._code, self._profiled = code, profiled
+    def __init__(
+        self, code: Code, profiled: bool, spills: bool, stages: int, operands: int
+    ) -> None:
+        self._code, self._profiled, self._spills = code, profiled, spills
         self._call = call = code.pointer_parameter(code.word)
         self._number, worker = code.word_parameter(), code.word_parameter()
         self._table = code.pointer(call[CallField.TABLE], code.word)
@@ -164,8 +179,8 @@ class _Task:
         for role in STREAMED:
             start, stop = _State.STARTS + role, _State.STOPS + role
             extent = self._stage(source)[StageField.EXTENTS + role]
-            low = _start(edge, role, states[reader, start])
-            high = maximum(_stop(edge, role, states[reader, stop], extent), low + 1)
+            low = _start(_along(edge, role), states[reader, start])
+            high = maximum(_stop(_along(edge, role), states[reader, stop], extent), low + 1)
             states[source, start] = minimum(states[source, start], low)
             states[source, stop] = maximum(states[source, stop], high)
 
@@ -206,7 +221,7 @@ class _Task:
         for number in code.loop(stage[StageField.EDGE_COUNT]):
             edge = self._edge(stage, number)
             source = edge[EdgeField.SOURCE]
-            needed = _stop(edge, ROWS, band.stop, states[source, _State.STOPS + ROWS])
+            needed = _stop(_along(edge, ROWS), band.stop, states[source, _State.STOPS + ROWS])
             with code.when(current.value.equals(i) & (states[source, _State.DONE] < needed)):
                 states[source, _State.WANTED] = needed
                 states[source, _State.PULLER] = i
@@ -223,6 +238,8 @@ class _Task:
                 record = self._table + stage[StageField.OPERANDS] + number * int(OperandField.SIZE)
                 self._write_operand(record, self._operands + 2 * number)
             self._call_kernel(i, stage, region)
+            if self._spills:
+                self._release_behind(i, band)
         states[i, _State.DONE] = band.stop
 
     def _write_region(self, i: Val, stage: Pointer, band: _Part, channels: _Part) -> list[_Part]:
@@ -272,6 +289,46 @@ class _Task:
                 elements *= part.stop - part.start
             atomic("add", counters + position + 1, elements)
 
+    def _release_behind(self, i: Val, band: _Part) -> None:
+        """Releases the blocks that a stage's windows have left with this band."""
+        code = self._code
+        for window in self._windows():
+            with code.when(window[WindowField.STAGE].equals(i)):
+                old, new = (_front(window, row) // BLOCK_BYTES * BLOCK_BYTES for row in band)
+                span = window[WindowField.SPAN]
+                # Rows that interleave or run backward leave blocks on both sides of the next one.
+                is_ordered = span <= window[WindowField.STRIDE]
+                end = select(is_ordered, new, maximum(old, new) + span + 2 * BLOCK_BYTES)
+                with code.when(old.differs(new)):
+                    self._release(window, minimum(old, new), end)
+
+    def release_rest(self) -> None:
+        """Releases all that the task has touched, including what faults have mapped around it."""
+        for window in self._windows():
+            i, bounds = window[WindowField.STAGE], window + WindowField.BOUNDS
+            stop = _stop(bounds, self._states[i, _State.STOPS + ROWS], window[WindowField.ROWS])
+            first = _front(window, self._states[i, _State.STARTS + ROWS])
+            last = window[WindowField.OFFSET] + (stop - 1) * window[WindowField.STRIDE]
+            end = maximum(first, last) + window[WindowField.SPAN] + BLOCK_BYTES
+            self._release(window, minimum(first, last), end)
+
+    def _release(self, window: Pointer, start: Val, end: Val) -> None:
+        """The range never leaves the file, since other memory would lose its contents.
+
+        It starts a block early, because a fault also maps the pages before its own.
+        """
+        code, file = self._code, self._list(CallField.CALLER)[window[WindowField.FILE]]
+        start = maximum(start // BLOCK_BYTES - 1, 0) * BLOCK_BYTES
+        length = minimum(end, window[WindowField.FILE_BYTES]) - start
+        with code.when(length > 0):
+            madvise = code.pointer(self._call[CallField.MADVISE], UINT8)
+            code.call(madvise, INT32, 1, file + start, length, f"i32 {mmap.MADV_DONTNEED}")
+
+    def _windows(self) -> Iterator[Pointer]:
+        first = self._table + self._group[GroupField.WINDOWS]
+        for number in self._code.loop(self._group[GroupField.WINDOW_COUNT]):
+            yield first + number * int(WindowField.SIZE)
+
     def _clock(self) -> Val:
         code = self._code
         return code.index(code.call("llvm.readcyclecounter", INT64, 1) if self._profiled else 0)
@@ -286,20 +343,29 @@ class _Task:
         return self._code.pointer(self._call[field], self._code.word)
 
 
-def _bounds(edge: Pointer, role: int) -> dict[str, Val]:
-    first = EdgeField.BOUNDS + role * len(Bounds._fields)
-    return {name: edge[first + i] for i, name in enumerate(Bounds._fields)}
+def _along(edge: Pointer, role: int) -> Pointer:
+    return edge + EdgeField.BOUNDS + role * len(Bounds._fields)
 
 
-def _start(edge: Pointer, role: int, first: Val) -> Val:
+def _bounds(record: Pointer) -> dict[str, Val]:
+    return {name: record[i] for i, name in enumerate(Bounds._fields)}
+
+
+def _front(window: Pointer, row: Val) -> Val:
+    """The offset in the scratch file of the first row that the stage's `row` touches."""
+    first = _start(window + WindowField.BOUNDS, row)
+    return window[WindowField.OFFSET] + first * window[WindowField.STRIDE]
+
+
+def _start(record: Pointer, first: Val) -> Val:
     """`Bounds.start`."""
-    bounds = _bounds(edge, role)
+    bounds = _bounds(record)
     start = maximum(bounds["scale"] * first + bounds["low"], 0) // bounds["divisor"]
     return minimum(start, bounds["cap"])
 
 
-def _stop(edge: Pointer, role: int, stop: Val, extent: Val) -> Val:
+def _stop(record: Pointer, stop: Val, extent: Val) -> Val:
     """`Bounds.stop`."""
-    bounds = _bounds(edge, role)
+    bounds = _bounds(record)
     last = maximum(bounds["scale"] * (stop - 1) + bounds["high"], 0) // bounds["divisor"]
     return minimum(maximum(last + 1, bounds["floor"]), extent)

@@ -13,6 +13,7 @@ from fissile.plan.arena import aligned
 from fissile.plan.emit.dependencies import find_dependencies
 from fissile.plan.emit.memory import ArenaLayout, lay_out
 from fissile.plan.emit.operands import BufferAssignment, GroupOperands
+from fissile.plan.emit.paging import file_windows, longest_band
 from fissile.plan.groups.packing import Grouping
 from fissile.plan.groups.whole import whole_tensors
 from fissile.plan.program import Allocation, Group, Program, Stage
@@ -121,31 +122,35 @@ class _GroupWriter:
             and band >= self._config.steps[ROWS]
         ):
             band = round_up(self._steps[ROWS], rows.granule)
-        macs = self._measure.macs[index]
+        weights = tuple(map(self._assignment.weights_operand, offer.weights))
+        inputs = tuple(
+            None if position in offer.packed else self._operands.input(scheduled, position)
+            for position in range(len(node.inputs))
+        )
+        output, file = self._operands.output(scheduled), self._assignment.spill_index
+        windows = file_windows(node, scheduled.axes.rows, (*inputs, output), file)
+        band, macs = longest_band(windows, band, rows.granule), self._measure.macs[index]
         return Stage(
             node,
             replace(rows, offer=offer, band=band),
             scheduled.placement.reason,
             extents,
             edges,
-            weights=tuple(map(self._assignment.weights_operand, offer.weights)),
-            inputs=tuple(
-                None if position in offer.packed else self._operands.input(scheduled, position)
-                for position in range(len(node.inputs))
-            ),
-            output=self._operands.output(scheduled),
-            cut=self._cut(index, threaded),
+            weights=weights,
+            inputs=inputs,
+            output=output,
+            cut=self._cut(index, min(rows.band, typical(band)), threaded),
             macs=node.macs * round(1000 * macs / typical(node.macs)) // 1000
             if is_symbolic(node.macs)
             else macs,
         )
 
-    def _cut(self, index: int, threaded: bool) -> Axes:
+    def _cut(self, index: int, band: int, threaded: bool) -> Axes:
         """The axes along which calls differ, or might in the plan for other sizes."""
         config, scheduled, sink = self._config, self._nodes[index], self._nodes[-1]
         roles = {role for role in ROLES if config.steps[role] < sink.extent(role)}
         roles |= self._measure.partial[index] | self._symbolic_roles
-        if config.row_schedules[index].band < scheduled.extent(ROWS) or scheduled is not sink:
+        if band < scheduled.extent(ROWS) or scheduled is not sink:
             roles.add(ROWS)
         if is_symbolic(*scheduled.node.output.shape):
             roles |= {ROWS, CHANNELS} if threaded else {ROWS}

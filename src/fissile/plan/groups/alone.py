@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fissile.arithmetic import ceil_div
+from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.size import typical
 from fissile.plan.arena import aligned
 from fissile.plan.groups import cost
@@ -18,7 +18,7 @@ from fissile.plan.groups.candidates import Candidates, steps_for
 from fissile.plan.groups.config import GroupConfig, RowSchedule
 from fissile.plan.groups.cost import Resources
 from fissile.plan.timeline.schedule import ROLES, Schedule, ScheduledNode
-from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, Offer
+from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, VOLUME, Offer
 
 LONGEST_CALL = 3e7
 """The most cycles in one kernel call, since a run can be stopped only between calls."""
@@ -48,15 +48,18 @@ def alone(
     traffic = sum(typical(x.type.nbytes) for x in scheduled.tensors)
     stored = (x for x in scheduled.tensors if scheduled.offers and schedule.buffers[x].is_spilled)
     spilled = sum(x.type.nbytes for x in stored)
+    most_items = _most_items(scheduled, spilled)
     options: list[tuple[Offer | None, _Cut]] = []
     whole_bytes: list[int] = []
     for offer in scheduled.offers:
-        sizes = (scheduled.axes, extents, traffic, offer.granule, offer.weight_bytes, offer.scratch)
-        kind = (*sizes, offer.cycles, offer.repeated, offer.pixels_per_pass, offer.sequential)
+        sizes = (extents, most_items, traffic, offer.granule, offer.weight_bytes, offer.scratch)
+        costs = (offer.cycles, offer.repeated, offer.pixels_per_pass, offer.sequential)
+        kind = (scheduled.axes, *sizes, *costs)
         if kind not in known:
+            items = round_up(most_items, scheduled.granule(offer, BATCH))
             known[kind] = [
-                _cut(scheduled, offer, extents, steps, traffic, resources)
-                for steps in _task_sizes(scheduled, offer, extents, resources.threads)
+                _cut(scheduled, offer, extents, (min(batch, items), *rest), traffic, resources)
+                for batch, *rest in _task_sizes(scheduled, offer, extents, resources.threads)
             ]
         saved = (
             aligned(scheduled.buffer.arena_bytes) if schedule.overwritten(position, offer) else 0
@@ -78,6 +81,14 @@ def alone(
         live_bytes=np.add(whole_bytes, scratch),
         config=config,
     )
+
+
+def _most_items(scheduled: ScheduledNode, spilled: int) -> int:
+    """The most batch items in a task. Each has its own resident pages of the `spilled` bytes."""
+    items = max(scheduled.extent(BATCH), 1)
+    if not spilled or scheduled.axes == VOLUME or any(x.sequential for x in scheduled.offers):
+        return items
+    return max(cost.BLOCK_BYTES * items // spilled, 1)
 
 
 def _paging(cut: _Cut, extents: Sequence[int]) -> float:
