@@ -67,6 +67,20 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Growth:
+    """An output that continues an input along an axis, as a decoder's cache does."""
+
+    input: int
+    output: str
+    axis: int
+    input_room: int
+    output_room: int
+    """The positions where the caller writes how many rows the memory of each has room for.
+
+    With 0 there, a tensor is dense."""
+
+
+@dataclass(frozen=True)
 class Image:
     """A program's table and kernels. Positions are indices of the table's 64-bit words."""
 
@@ -93,6 +107,7 @@ class Image:
     """The guards that keep a symbol within its capacity."""
     is_symbolic: bool
     slots: tuple[Slot, ...]
+    growths: tuple[Growth, ...]
     entry: int
     """Where the code starts that binds the symbols which are known before a run."""
     input_sizes: int

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.runtime.caches import prefix_of
 from tests.support.onnx_files import parsed
 
 WIDTH, START = 512, 100
@@ -13,11 +14,12 @@ WIDTH, START = 512, 100
 
 @pytest.fixture(scope="module")
 def step():
+    """A `past` is a new array in each step, as in beam search, so it cannot grow in place."""
     text = (
         f"(float[n,{WIDTH}] past, float[1,{WIDTH}] new) => (y) {{ y = Concat<axis=0>(past, new) }}"
     )
     model = fissile.compile(parsed(text), threads=1)
-    return lambda past, fill: model.run({"past": past, "new": rows([fill])})["y"]
+    return lambda past, fill: model.run({"past": past.copy(), "new": rows([fill])})["y"]
 
 
 def rows(fills):
@@ -28,8 +30,8 @@ def test_a_decoding_loop_alternates_between_two_buffers(step):
     cache, buffers = rows(range(START)), set()
     for i in range(START, START + 10):
         cache = step(cache, i)
-        if cache.base is not None:
-            buffers.add((cache.ctypes.data, cache.base.nbytes))
+        if (memory := prefix_of(cache).buffer.array.base) is not None:
+            buffers.add((cache.ctypes.data, memory.nbytes))
     assert len(buffers) == 2
     assert type(cache) is np.ndarray
     np.testing.assert_array_equal(cache, rows(range(START + 10)))

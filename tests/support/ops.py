@@ -409,8 +409,12 @@ def append(rng):
     batch, heads, size = between(rng, 1, 3), between(rng, 1, 3), pick(rng, (1, 8, 19, 80))
     old, added = between(rng, 0, 6), between(rng, 1, 4)
     past, new = (tensor(rng, (batch, heads, rows, size)) for rows in (old, added))
+    if flip(rng, 0.3):
+        order = rng.permutation(4).tolist()
+        past, new = (np.ascontiguousarray(x.transpose(order)) for x in (past, new))
+        return example(Append(order.index(2), old + added), past, new)
     kept = rng.integers(0, old + 1, batch, "int32")
-    return example(Append(int(kept.max()) + added + between(rng, 0, 2)), past, new, kept)
+    return example(Append(2, int(kept.max()) + added + between(rng, 0, 2)), past, new, kept)
 
 
 # Elementwise work

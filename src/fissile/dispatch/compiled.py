@@ -11,6 +11,7 @@ from fissile.errors import UnsupportedError
 from fissile.ir.graph import Graph
 from fissile.ir.types import Array
 from fissile.options import Options
+from fissile.passes.caches import give_caches_room
 from fissile.plan.report import Report, make_report
 from fissile.runtime.blobs import Blobs
 from fissile.runtime.engine import Engine
@@ -62,7 +63,7 @@ def make_plan(
             from fissile.tuning.kernels import tune
 
             options = tune(graph, options, engine)
-        graph = compiler.optimise(graph, options, engine.machine)
+        graph = give_caches_room(compiler.optimise(graph, options, engine.machine))
         program = compiler.plan(graph, options, engine.machine)
         is_frugal = options.memory is not None
         return CompiledPlan(graph, LinkedProgram(program, engine, is_frugal, blobs), is_provisional)

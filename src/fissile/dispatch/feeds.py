@@ -13,6 +13,7 @@ from fissile.errors import InputError
 from fissile.formats.load import fits
 from fissile.formats.source import TensorInfo
 from fissile.ir.types import Array, DType, TensorType, standard_type
+from fissile.runtime.caches import prefix_of
 
 
 def take_inputs(feeds: object, declared: Mapping[str, TensorInfo]) -> list[Array]:
@@ -39,7 +40,8 @@ def _conform(name: str, given: object, info: TensorInfo) -> Array:
     if array.ndim < len(info.shape) and fits((1, *array.shape), info):
         array = array[None]
     flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+    is_in_place = (flags.c_contiguous and flags.aligned) or prefix_of(array)
+    return array if is_in_place else np.array(array, order="C")
 
 
 def _as_array(name: str, given: object) -> Array:

@@ -120,7 +120,7 @@ class Reshape(View):
             return 0, dense_strides(self.shape, tuple(range(len(self.shape))))
         for before, after in matching_axes(x.shape, self.shape):
             for outer, inner in pairwise(before):
-                if strides[outer] != strides[inner] * x.shape[inner]:
+                if not always_equal(strides[outer], strides[inner] * x.shape[inner]):
                     return None
             step = strides[before[-1]]
             for axis in reversed(after):

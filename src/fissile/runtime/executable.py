@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from fissile.errors import InputError
 from fissile.image import Image, Slot
 from fissile.ir.size import LARGEST_SYMBOL
 from fissile.ir.types import Array, Shape, TensorType
 from fissile.runtime.allocation import new_output
+from fissile.runtime.caches import Caches
 from fissile.runtime.cancellation import Cancellation
 from fissile.runtime.direct import DirectCall
 from fissile.runtime.engine import Engine, Workspace
@@ -57,6 +59,7 @@ class Executable:
         self._ranks = [type.rank for type in image.inputs.values()]
         self._open = image.open_ended
         self._recycler = Recycler()
+        self._shares_caches = True
         ends = list(accumulate((type.rank for type in image.outputs.values()), initial=0))
         self._output_axes = [slice(*pair) for pair in pairwise(ends)]
         first = image.totals + 2 + len(image.outputs)
@@ -112,17 +115,17 @@ class Executable:
         profiler: Profiler | None = None,
         cancellation: Cancellation | None = None,
     ) -> dict[str, Array]:
-        """All the outputs. The inputs must be row-major, and of the program's element types."""
+        """All the outputs. The inputs must be aligned, and of the program's element types."""
         image = self.image
         if image.is_symbolic:
-            return self._run_bound(inputs, out, profiler, cancellation)
+            return self._run_bound(inputs, out, profiler, cancellation, self._shares_caches)
         given, results = out(image.outputs) if out else {}, {}
         for name, type in image.outputs.items():
             results[name] = (
                 given[name] if name in given else new_output(name, type.shape, type.dtype)
             )
         workspace = self._engine.borrow()
-        tensors = [*inputs, *results.values()]
+        tensors = [*map(_dense, inputs), *results.values()]
         self._execute(
             workspace,
             self.native.words,
@@ -183,26 +186,47 @@ class Executable:
         out: Outputs | None,
         profiler: Profiler | None,
         cancellation: Cancellation | None,
+        shares_caches: bool,
+    ) -> dict[str, Array]:
+        caches = Caches(self.image.growths, inputs, shares_caches and out is None)
+        try:
+            return self._run_growing(inputs, caches, out, profiler, cancellation)
+        except InputError:
+            if not caches.is_shared:
+                raise
+        # The shorter entries of a padded batch would have written over rows of their input.
+        results = self._run_bound(inputs, out, profiler, cancellation, shares_caches=False)
+        self._shares_caches = False
+        return results
+
+    def _run_growing(
+        self,
+        inputs: Sequence[Array],
+        caches: Caches,
+        out: Outputs | None,
+        profiler: Profiler | None,
+        cancellation: Cancellation | None,
     ) -> dict[str, Array]:
         """A run that outgrows a capacity starts again with a larger one."""
-        has_grown, totals = False, self.image.totals
+        has_grown, totals, buffers = False, self.image.totals, caches.buffers
+        sources = [buffers[i] if i in buffers else _dense(x) for i, x in enumerate(inputs)]
         with self._engine.borrowed(GuardFailure) as workspace:
             while True:
                 try:
-                    words = self._bind(workspace, [x.shape for x in inputs])
+                    words = self._bind(workspace, [x.shape for x in inputs], caches.rooms)
                 except GuardFailure:
                     raise GuardFailure({}, has_grown) from None
                 arena_bytes, cycles = words[totals : totals + 2].tolist()
                 # A run that may yet be given up must not write into the caller's arrays.
                 is_final = out is not None and not self.native.reads_data
-                results = self._allocate(words, out(self._types(words)) if out and is_final else {})
-                tensors = [*inputs, *results.values()]
+                given = out(self._types(words)) if out and is_final else {}
+                results, targets = self._allocate(words, given, caches)
                 try:
                     self._execute(
                         workspace,
                         words,
                         arena_bytes,
-                        tensors,
+                        [*sources, *targets],
                         cycles > LONG_CYCLES,
                         profiler,
                         cancellation,
@@ -224,13 +248,17 @@ class Executable:
             results |= given
         return results
 
-    def _bind(self, workspace: Workspace, shapes: Sequence[Shape]) -> Array:
+    def _bind(
+        self, workspace: Workspace, shapes: Sequence[Shape], rooms: Mapping[int, int] = {}
+    ) -> Array:
         """The workspace's own copy of the table, filled in for these inputs."""
         if list(map(len, shapes)) != self._ranks:
             raise GuardFailure({})
         capacities = {at: self._capacity(slot) for at, slot in self._bounded.items()}
         try:
-            return self.native.bind(workspace, [n for x in shapes for n in x], capacities)
+            return self.native.bind(
+                workspace, [n for x in shapes for n in x], capacities | dict(rooms)
+            )
         except Halted:
             raise GuardFailure({}) from None
 
@@ -260,12 +288,25 @@ class Executable:
             )
         }
 
-    def _allocate(self, words: Array, given: Mapping[str, Array]) -> dict[str, Array]:
-        results, shapes, new = {}, self._shapes(words), self._recycler.new_output
+    def _allocate(
+        self, words: Array, given: Mapping[str, Array], caches: Caches
+    ) -> tuple[dict[str, Array], list[Array]]:
+        """The outputs, and the memory that each of them lies in."""
+        results, targets, shapes, new = {}, [], self._shapes(words), self._recycler.new_output
         for i, (name, type) in enumerate(self.image.outputs.items()):
             shape = (int(words[self.image.totals + 2 + i]),) if name in self._open else shapes[i]
-            results[name] = given[name] if name in given else new(name, shape, type.dtype)
-        return results
+            if name in given:
+                results[name] = target = given[name]
+            elif name in caches:
+                results[name], target = caches.output(name, shape, type.dtype, new)
+            else:
+                results[name] = target = new(name, shape, type.dtype)
+            targets.append(target)
+        return results, targets
+
+
+def _dense(array: Array) -> Array:
+    return np.asarray(array, order="C")
 
 
 def _trimmed(room: Array, type: TensorType) -> Array:

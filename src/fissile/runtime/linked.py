@@ -12,10 +12,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from fissile.image import Image, Slot
-from fissile.ir.size import depends_on_data, example, is_symbolic
+from fissile.image import Growth, Image, Slot
+from fissile.ir.size import depends_on_data, example, is_symbolic, symbols_of
 from fissile.ir.substitute import Binding
 from fissile.ir.types import INT64, UINT8, Array
+from fissile.ops.cache import Append
 from fissile.plan.emit.instructions import Opcode, Overflow
 from fissile.plan.emit.table import HostWork, Table, encode
 from fissile.plan.program import Operand, Program, Space
@@ -126,6 +127,16 @@ def _run_in_body(
     segment.run(workspace, memories, lambda: binding, None)
 
 
+def _growths(program: Program, table: Table) -> Iterator[Growth]:
+    names = [*program.inputs, *program.outputs]
+    for group in program.groups:
+        for stage in group.stages if group.target == CPU else ():
+            if isinstance(op := stage.node.op, Append) and op.rooms and stage.output:
+                assert stage.inputs[0] is not None
+                rooms = [table.symbols[x] for room in op.rooms for x in symbols_of(room)]
+                yield Growth(stage.inputs[0].index, names[stage.output.index], op.axis, *rooms)
+
+
 def _image(program: Program, table: Table, functions: Sequence[LinkedFunction]) -> Image:
     at_examples, outputs, meanings = Binding({}), program.outputs, table.meanings
     slots = (
@@ -161,6 +172,7 @@ def _image(program: Program, table: Table, functions: Sequence[LinkedFunction]) 
         overflows=frozenset(at for at, x in meanings.items() if isinstance(x, Overflow)),
         is_symbolic=program.scope is not None,
         slots=tuple(slots),
+        growths=tuple(_growths(program, table)),
         entry=table.entry,
         input_sizes=table.input_sizes,
         totals=table.totals,

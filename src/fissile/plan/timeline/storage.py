@@ -13,6 +13,7 @@ from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import Control, View
 from fissile.ir.size import always_equal, example, symbols_of
 from fissile.ir.types import TensorType
+from fissile.ops.cache import Append
 from fissile.ops.control import Result
 from fissile.ops.elementwise import Map
 from fissile.ops.move import Concat
@@ -40,6 +41,8 @@ class Storage:
     """The graph's outputs, each of which is the root of a row-major buffer of the caller's."""
     parents: dict[Value, tuple[Value, View]] = field(default_factory=dict)
     _row_major: set[Value] = field(default_factory=set)
+    _strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+    """Those of the caller's tensors that have room to grow, and so are not dense."""
 
     def path(self, value: Value) -> tuple[Value, list[tuple[TensorType, View]]]:
         """The root, and the views that lead from it to `value`, each with its input's type."""
@@ -55,9 +58,9 @@ class Storage:
     def locate(
         self, value: Value, root_strides: tuple[int, ...] | None = None
     ) -> tuple[int, tuple[int, ...]]:
-        """Offset and strides in elements, where the root is dense or has these strides."""
+        """Offset and strides in elements, where the root is whole or has these strides."""
         root, views = self.path(value)
-        offset, strides = 0, root_strides or self.root_type(root).strides
+        offset, strides = 0, root_strides or self._strides.get(root) or self.root_type(root).strides
         for source, view in views:
             found = view.locate(source, strides)
             assert found is not None
@@ -70,9 +73,15 @@ def assign_storage(graph: Graph, copies_skips: bool = False) -> Storage:
     storage = Storage()
     assigner = _BufferAssigner(graph, storage, copies_skips)
     finals: list[Node] = []
-    for name, value in graph.outputs.items():
-        target = Value(name, value.type.with_order(()))
-        storage.outputs[name] = assigner.assign(value, target.type.strides, None, finals)
+    for node in graph.nodes:
+        if isinstance(node.op, Append) and node.op.rooms:
+            for value, room in zip((node.inputs[0], node.output), node.op.rooms, strict=True):
+                storage._strides[value] = node.op.strides(value.type, room)
+    storage.outputs = dict(graph.outputs)
+    # An output with room comes first, so that it does not come to live in another output.
+    for name, value in sorted(graph.outputs.items(), key=lambda x: x[1] not in storage._strides):
+        strides = value.type.with_order(()).strides
+        storage.outputs[name] = assigner.assign(value, strides, None, finals)
     backward = finals[::-1]
     for node in reversed(graph.nodes):
         copies: list[Node] = []

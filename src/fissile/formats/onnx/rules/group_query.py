@@ -71,7 +71,7 @@ def group_query_attention(
 
     # A cache that is longer than the sequences has room to spare, and keeps its size.
     pasts = past_key or b.part(k, 2, 0, 0), past_value or b.part(v, 2, 0, 0)
-    append = Append(maximum(b.integers(total)[0], pasts[0].shape[2]))
+    append = Append(2, maximum(b.integers(total)[0], pasts[0].shape[2]))
     presents = [b.apply(append, past, new, kept) for past, new in zip(pasts, (k, v), strict=True)]
     k, v = (b.slice(x, 2, 0, offsets.shape[-1]) if offsets else x for x in presents)
 

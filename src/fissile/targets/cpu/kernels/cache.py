@@ -7,59 +7,81 @@ from dataclasses import dataclass
 
 from fissile.ir.types import INT64
 from fissile.ops.cache import MISFIT, Append
-from fissile.targets.cpu.dsl import Int, minimum
-from fissile.targets.cpu.frame import Frame, Kernel, TensorView
-from fissile.targets.cpu.nests.moves import can_move, move_cycles, positions
-from fissile.targets.cpu.nests.nest import lanes_for, strips
+from fissile.ops.expression import literal
+from fissile.targets.cpu.dsl import Bool, Int, minimum, select
+from fissile.targets.cpu.epilogue import Epilogue
+from fissile.targets.cpu.frame import Frame, Kernel
+from fissile.targets.cpu.nests.moves import BoxWriter, can_move, move_cycles, positions
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Axes, Offer
 from fissile.targets.registry import kernel
 
-_UNROLLED_VECTORS = 8
+_PAST, _NEW, _KEPT = range(3)
 
 
 @kernel(CPU, Append)
 def append(context: Context[Append]) -> Iterator[Offer]:
+    op, is_ragged = context.op, len(context.types) > _KEPT
     if can_move(context) and context.epilogue.body is None:
+        outer = range(min(op.axis, 2))
         yield Offer(
             "append",
-            AppendKernel(),
+            AppendKernel(op.axis, is_ragged, op.rooms is not None, context.epilogue),
             move_cycles(context),
-            granule=(1, 1, 0, 0),
-            axes=Axes(batch=0, channels=1),
-            fault=MISFIT,
+            granule=tuple(int(axis in outer) for axis in range(context.result.rank)),
+            axes=Axes(batch=0 if 0 in outer else None, channels=1 if 1 in outer else None),
+            fault=MISFIT if is_ragged else "",
             epilogue=False,
         )
 
 
 @dataclass(frozen=True)
 class AppendKernel(Kernel):
-    """Writes each head's old rows, its new rows, and zeros."""
+    """Writes the old rows unless they are there already, the new rows, and zeros."""
+
+    axis: int
+    is_ragged: bool
+    may_be_in_place: bool
+    epilogue: Epilogue
 
     def emit(self, frame: Frame) -> None:
-        code, past, new, length = frame.code, frame.input(0), frame.input(1), frame.output.shape[2]
-        for entry, head, *_ in positions(frame, (0, 1)):
-            wide = frame.input(2).at(entry).load().to(INT64)
-            most = code.index(minimum(past.shape[2], length - new.shape[2])).to(INT64)
-            with code.when((wide < 0) | (wide > most)):
-                code.leave(1)
-            kept = wide.to(code.word)
-            end = kept + new.shape[2]
-            for source, start, stop in ((past, 0, kept), (new, kept, end), (None, end, length)):
-                _write_rows(frame, (entry, head), source, start, stop)
+        code, past, new = frame.code, frame.input(_PAST), frame.input(_NEW)
+        old, added, length = (x.shape[self.axis] for x in (past, new, frame.output))
+        is_apart: Bool = True
+        if self.may_be_in_place:
+            is_apart = past.base.address().differs(frame.output.base.address())
+        for at in positions(frame, range(self.is_ragged)):
+            kept = self._kept(frame, at[0], is_apart) if self.is_ragged else old
+            with code.when(is_apart):
+                self._write(frame, at, _PAST, 0, kept)
+            self._write(frame, at, _NEW, kept, added)
+            if self.is_ragged:
+                self._write(frame, at, None, kept + added, length - kept - added)
 
+    def _kept(self, frame: Frame, entry: Int, is_apart: Bool) -> Int:
+        """An entry's count of old rows. In place, a count under all would write over the input."""
+        code, count = frame.code, frame.input(_KEPT).at(entry).load().to(INT64)
+        old, added = (frame.input(i).shape[self.axis] for i in (_PAST, _NEW))
+        most = minimum(old, frame.output.shape[self.axis] - added)
+        least = select(is_apart, 0, old)
+        with code.when(
+            (count < code.index(least).to(INT64)) | (count > code.index(most).to(INT64))
+        ):
+            code.leave(1)
+        return count.to(code.word)
 
-def _write_rows(
-    frame: Frame, head: tuple[Int, Int], source: TensorView | None, start: Int, stop: Int
-) -> None:
-    """Fills a head's rows from `start` to `stop` with the first rows of `source`, or with zeros."""
-    code, output = frame.code, frame.output
-    lanes = lanes_for(frame.machine, [output.dtype])
-    for row in code.loop(start, stop):
-        for parts in strips(code, output.shape[3], lanes, _UNROLLED_VECTORS):
-            for first, filled in parts:
-                value = code.constant(0, output.dtype, lanes)
-                if source is not None:
-                    place = source.at(*head, row - start, first)
-                    value = place.load(lanes, filled, source.strides[3])
-                output.at(*head, row, first).store(value, filled, output.strides[3])
+    def _write(self, frame: Frame, at: list[Int], input: int | None, start: Int, rows: Int) -> None:
+        """Fills rows from `start` on with the first ones of an input, or with zeros."""
+        boxes = BoxWriter(frame, self.epilogue, frame.output.dtype)
+        source = frame.output if input is None else frame.input(input)
+        sides = [
+            boxes.axis(axis, rows if axis == self.axis else span.size, source.strides[axis])
+            for axis, span in enumerate(frame.region)
+            if axis >= self.is_ragged
+        ]
+        corner = [*at[: self.axis], start, *at[self.axis + 1 :]]
+        with frame.code.when(rows > 0):
+            if input is None:
+                boxes.fill(corner, literal(0, source.dtype), sides)
+            else:
+                boxes.copy(corner, source.at(*at), sides)
