@@ -138,6 +138,8 @@ def transposed(rng):
 
 
 def volume(rng):
+    if flip(rng, 0.3):
+        return convolution(rng, Conv, pick(rng, (2, 24, 33)), 1, 1, (1, 2, 3), ranks=(3,))
     sizes = (pick(rng, (1, 1, 2)), pick(rng, (3, 8, 22)), pick(rng, (2, 16)))
     return convolution(rng, pick(rng, (Conv, Conv, ConvTranspose)), *sizes, (1, 2, 3), ranks=(3,))
 

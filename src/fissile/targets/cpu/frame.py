@@ -79,6 +79,14 @@ class TensorView:
         return TensorView(self.base, shape, strides, ring, self.ring_span, self.wrap)
 
 
+class OuterAxis(NamedTuple):
+    """An axis that a frame's views have lost: the output's index, and the first input's layout."""
+
+    at: Int
+    extent: Int
+    stride: Int
+
+
 @dataclass(frozen=True)
 class Frame:
     """One call of a kernel: the region to compute, its operands, packed weights and scratch."""
@@ -92,6 +100,8 @@ class Frame:
     weights: tuple[Pointer, ...]
     scratch: Pointer
     parameters: tuple[Int, ...] = ()
+    outer: tuple[OuterAxis, ...] = ()
+    """In a frame from `as_planes`, the spatial axes before the last three."""
 
     @property
     def machine(self) -> Machine:

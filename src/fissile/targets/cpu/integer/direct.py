@@ -91,7 +91,7 @@ class IntegerDirect(Kernel):
 
     @property
     def skips_rows(self) -> bool:
-        axes = (self.nest.planes, self.nest.rows)
+        axes = (*self.nest.planes.axes, self.nest.rows)
         return any(axis.before or axis.after for axis in axes) or self.nest.columns.transposed
 
     @property
@@ -134,8 +134,8 @@ class IntegerDirect(Kernel):
         code, source, phase = frame.code, frame.input(0), run.phase
         pitch = source.strides[3]
         zeros, width = (frame.weights[0] + self.table_bytes).to(source.dtype), source.shape[3]
-        for row_tap, plane, row in self.nest.window_rows(frame, run.n, run.y):
-            corner = source.at(plane, group * self.nest.depth, row, run.x * phase.stride)
+        for row_tap, row in self.nest.window_rows(frame, run.n, run.y):
+            corner = row.at(group * self.nest.depth, run.x * phase.stride)
             if self.joins:
                 yield row_tap, [0], self._joined(frame, run, corner, zeros, copies)
                 continue
@@ -224,7 +224,7 @@ class IntegerDirect(Kernel):
         starts = [Variable(start) for start in field(self.epilogue.fields)]
         if self.skips_rows:
             corrections = self.epilogue.fields + 1 + phase.first * self.nest.window_height
-            for tap, _, _ in self.nest.window_rows(frame, run.n, run.y):
+            for tap, _ in self.nest.window_rows(frame, run.n, run.y):
                 for start, correction in zip(starts, field(corrections + tap), strict=True):
                     start.value += correction
         sums = Accumulators(dot, [start.value for start in starts], run.length)

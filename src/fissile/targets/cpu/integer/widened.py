@@ -86,7 +86,7 @@ def widened_offers(layer: ConvLayer, packed: PackedEpilogue, fits_bytes: bool) -
 
 def _crosses(layer: ConvLayer) -> bool:
     """Whether `CrossedConv` applies, and has the pixels and filters to repay its corrections."""
-    machine, axes = layer.context.machine, (layer.planes, layer.rows, layer.columns)
+    machine, axes = layer.context.machine, (*layer.planes.axes, layer.rows, layer.columns)
     is_pointwise = all(axis.size == 1 and not (axis.before or axis.after) for axis in axes)
     is_large = min(layer.depth, layer.filters) >= 8 * machine.lanes and layer.width >= 4
     fits = layer.depth % (2 * machine.lanes) == 0 and abs(layer.context.op.weight_zero) < 2**8

@@ -35,7 +35,7 @@ _FEW_PIXELS = 4
 
 @kernel(CPU, Convolution, priority=1)
 def bf16_convolution(context: Context[Convolution]) -> Iterator[Offer]:
-    if _applies(context) and context.result.rank <= 5:
+    if _applies(context):
         yield from _offers(ConvLayer.of_convolution(context))
 
 

@@ -9,7 +9,9 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import prod
+from operator import mul
 from typing import ClassVar
 
 import numpy as np
@@ -28,10 +30,10 @@ from fissile.targets.cpu.tiling.accumulators import Accumulators, Float32
 from fissile.targets.cpu.tiling.loops import blocks, pieces, runs
 from fissile.targets.cpu.tiling.window import (
     Phase,
+    Planes,
     WindowAxis,
     as_planes,
     image_axes,
-    plane_axis,
     window_axes,
     window_parameters,
     window_rows,
@@ -48,7 +50,7 @@ _ROWS_DOWN, _VECTORS_ACROSS = 8, 8
 class Channelwise(Kernel):
     """The loop nest of depthwise convolutions and pools. A subclass combines the elements."""
 
-    planes: WindowAxis
+    planes: Planes
     rows: WindowAxis
     columns: WindowAxis
     channels: int
@@ -92,7 +94,7 @@ class Channelwise(Kernel):
         outside = code.filled(self.padding(source.dtype), source.dtype, self.lanes)
         shares_rows = self.rows.span > self.rows.stride
         down = _ROWS_DOWN if shares_rows and not frame.machine.is_microcontroller else 1
-        if self.planes.span > self.planes.stride:  # the band of the plane before is still cached
+        if self.planes.inner.span > self.planes.inner.stride:  # the plane before is still cached
             bands = ((n, band) for band in pieces(code, rows, down) for n in code.loop(*batch))
         else:
             bands = ((n, band) for n in code.loop(*batch) for band in pieces(code, rows, down))
@@ -115,8 +117,8 @@ class Channelwise(Kernel):
         is_long = self.adds and is_long_sum(self.taps, first.dtype)
         sums = Accumulators(Float32(self.lanes), [first], length, is_long)
         totals = [vectors[0] for vectors in sums.running]
-        for plane_tap, row_tap, plane, row in window_rows(frame, self.planes, self.rows, n, y):
-            line = source.at(plane, c, row, x * phase.stride)
+        for plane_tap, row_tap, row in window_rows(frame, self.planes, self.rows, n, y):
+            line = row.at(c, x * phase.stride)
             for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
                 weights = [self.weight(frame, c, count, (plane_tap, row_tap, tap)) for tap in taps]
                 for column in columns:
@@ -145,9 +147,10 @@ class Depthwise(Channelwise):
         return bias.at(0, channel, 0, 0).load(self.lanes, count, bias.strides[1]), epilogue
 
     def weight(self, frame: Frame, channel: Int, count: int, tap: Sequence[Int]) -> Val:
-        if (view := frame.views[1]) is not None:
-            return view.at(channel, 0, *tap).load(self.lanes, count, view.strides[0])
         z, y, x = tap
+        if (view := frame.views[1]) is not None:
+            start = view.at(channel, 0, *self.planes.indices(z), y, x)
+            return start.load(self.lanes, count, view.strides[0])
         position = (y + z * self.rows.size) * self.columns.size + x
         offset = channel * self.taps + position * self.lanes
         return (frame.weights[0].to(FLOAT32) + offset).load(self.lanes)
@@ -177,7 +180,7 @@ class MaxPoolKernel(Channelwise):
 class AveragePoolKernel(Channelwise):
     """The mean of each window, in which the counted part of the padding counts as zeros.
 
-    The last six parameters are that part, before and after the planes, the rows and the columns.
+    The last parameters are that part, before and after the planes' axes, the rows and the columns.
     """
 
     counts_all: tuple[bool, ...]
@@ -193,21 +196,22 @@ class AveragePoolKernel(Channelwise):
 
     def finish(self, frame: Frame, total: Val, at: Sequence[Int]) -> Val:
         source = frame.input(0)
-        planes, rows, columns = (self._counted(frame, *each) for each in enumerate(at))
-        taps = rows * columns * planes
+        extents = (source.shape[axis] for axis in (0, 2, 3))
+        places = [*(axis[:2] for axis in frame.outer), *zip(at, extents, strict=True)]
+        taps = reduce(mul, (self._counted(frame, i, *place) for i, place in enumerate(places)))
         divisor = frame.code.index(maximum(taps, 1)).to(total.dtype)
         if total.dtype.kind == "f":
             return total * (1.0 / divisor)
         magnitude = (maximum(total, -total) + (divisor >> 1)) // divisor
         return select(total < 0, -magnitude, magnitude).to(source.dtype)
 
-    def _counted(self, frame: Frame, axis: int, at: Int) -> Int:
-        """How many taps count along the planes, which are axis 0, the rows or the columns."""
-        window = (self.planes, self.rows, self.columns)[axis]
+    def _counted(self, frame: Frame, axis: int, at: Int, extent: Int) -> Int:
+        """How many taps count along one of those axes."""
+        window = (*self.planes.axes, self.rows, self.columns)[axis]
         if self.counts_all[axis]:
             return window.size
-        before, after = frame.parameters[-6:][2 * axis : 2 * axis + 2]
-        origin, end = window.origin(frame, at), frame.input(0).shape[(0, 2, 3)[axis]] + after
+        before, after = frame.parameters[-2 * len(self.counts_all) :][2 * axis : 2 * axis + 2]
+        origin, end = window.origin(frame, at), extent + after
         first = ceil_div(maximum(-before - origin, 0), window.dilation)
         stop = minimum(ceil_div(maximum(end - origin, 0), window.dilation), window.size)
         return maximum(stop - first, 0)
@@ -215,12 +219,12 @@ class AveragePoolKernel(Channelwise):
 
 def loop_nest(
     context: Context[Sliding], window: Shape, lanes: int
-) -> tuple[WindowAxis, WindowAxis, WindowAxis, int, int, int, Epilogue]:
+) -> tuple[Planes, WindowAxis, WindowAxis, int, int, int, Epilogue]:
     """The fields of `Channelwise` for a node."""
     rows, columns = window_axes(context.op, window)
     held = 1 if columns.is_looped else columns.size
     pixels = 4 if columns.is_looped else max(min(context.machine.registers - held - 3, 14), 1)
-    planes = plane_axis(context.op, window)
+    planes = Planes.of(context.op, window)
     return planes, rows, columns, context.result.shape[1], lanes, pixels, context.epilogue
 
 
@@ -248,7 +252,7 @@ def offer(
 def depthwise(context: Context[Convolution]) -> Iterator[Offer]:
     (x, w), lanes = context.types, context.machine.lanes
     channels, taps = w.shape[0], prod(w.shape[2:])
-    applies = x.dtype == FLOAT32 and x.rank <= 5 and w.size > 0
+    applies = x.dtype == FLOAT32 and w.size > 0
     if not applies or not context.op.groups == channels == x.shape[1]:
         return
 
@@ -266,7 +270,7 @@ def depthwise(context: Context[Convolution]) -> Iterator[Offer]:
 @kernel(CPU, MaxPool)
 def max_pool(context: Context[MaxPool]) -> Iterator[Offer]:
     (x,) = context.types
-    if x.rank <= 5 and (x.dtype == FLOAT32 or x.dtype.kind in "iu"):
+    if x.dtype == FLOAT32 or x.dtype.kind in "iu":
         lanes = context.machine.lanes_of(x.dtype)
         nest = loop_nest(context, context.op.kernel, lanes)
         yield offer("max pool", context, MaxPoolKernel(*nest))
@@ -276,9 +280,9 @@ def max_pool(context: Context[MaxPool]) -> Iterator[Offer]:
 def average_pool(context: Context[AveragePool]) -> Iterator[Offer]:
     (x,), op = context.types, context.op
     fits_int32 = x.dtype.kind in "iu" and prod(op.kernel) << 8 * x.dtype.itemsize < 2**31
-    if x.rank <= 5 and (x.dtype == FLOAT32 or fits_int32):
+    if x.dtype == FLOAT32 or fits_int32:
         nest = loop_nest(context, op.kernel, context.machine.lanes)
-        counted, pads = (((0, 0), (0, 0), *each)[-3:] for each in (op.counted, op.pads))
+        counted, pads = ((*[(0, 0)] * (3 - len(each)), *each) for each in (op.counted, op.pads))
         counts_all = tuple(map(always_equal, counted, pads))
         made = offer("average pool", context, AveragePoolKernel(*nest, counts_all))
         yield replace(made, parameters=(*made.parameters, *(n for pair in counted for n in pair)))

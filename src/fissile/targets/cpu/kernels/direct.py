@@ -27,7 +27,7 @@ from fissile.targets.cpu.tiling.layer import ConvLayer
 from fissile.targets.cpu.tiling.loops import vectors_of
 from fissile.targets.cpu.tiling.prefetch import L1, Prefetcher, prefetch_range
 from fissile.targets.cpu.tiling.tile import InnerAxis, choose_tile, pack_panels
-from fissile.targets.cpu.tiling.window import Phase, as_planes
+from fissile.targets.cpu.tiling.window import Phase, WindowAxis, as_planes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
@@ -44,7 +44,7 @@ _MOST_ZEROS = 512
 @kernel(CPU, Convolution)
 def direct(context: Context[Convolution]) -> Iterator[Offer]:
     (x, w), machine = context.types, context.machine
-    if x.dtype != FLOAT32 or x.rank > 5 or w.size == 0:
+    if x.dtype != FLOAT32 or w.size == 0:
         return
     layer, is_constant = ConvLayer.of_convolution(context), context.is_constant(1)
     if layer.columns.dilation > 1:
@@ -70,7 +70,7 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
 
     products = tile.sum_cycles(machine, filters, width, inner)
     products *= rows.fraction_inside(typical(x.shape[-2]) if x.rank > 3 else 1)
-    products *= layer.planes.fraction_inside(typical(x.shape[2]))
+    products *= prod(map(WindowAxis.fraction_inside, layer.planes.axes, map(typical, x.shape[2:])))
     if width <= tile.pixels and not (columns.transposed and columns.stride > 1):
         products *= columns.fraction_inside(typical(x.shape[-1]))
     stores = layer.width * ceil_div(filters, tile.lanes) * context.store_cycles
@@ -111,9 +111,10 @@ class Direct(Kernel):
         side_by_side = [i * size + lane for lane in range(size) for i in range(nest.step_size)]
         window = ((z, y) for z in code.loop(nest.planes.size) for y in code.loop(nest.rows.size))
         for z, y in window:
+            row = (*nest.planes.indices(z), y)
             for c, x in self._row_of_window(code):
                 for f, filled in vectors_of(count, size):
-                    starts = (weights.at(first + f, c + i, z, y, x) for i in range(nest.step_size))
+                    starts = (weights.at(first + f, c + i, *row, x) for i in range(nest.step_size))
                     parts = [start.load(size, filled, weights.strides[0]) for start in starts]
                     (panel + written.value).store(joined(parts).shuffle(side_by_side))
                     written.value += nest.tile.lanes
@@ -181,7 +182,7 @@ class Direct(Kernel):
         x, steps = run.x + run.length, self._steps_of_run(frame)
         places = [(view, run.n, run.y, 1) for view in self.epilogue.views(frame)]
         if rows.stride == 1 and columns.stride <= columns.span:
-            newest = nest.planes.origin(frame, run.n) + (nest.planes.span - 1)
+            newest = nest.planes.inner.origin(frame, run.n) + (nest.planes.inner.span - 1)
             lowest = run.y + rows.span - 1 - rows.before
             places.append((frame.input(0), newest, lowest, columns.stride))
         return [
@@ -224,8 +225,8 @@ class Direct(Kernel):
                 biases = [(first + c * by).load(lanes, count, by) for c, count in parts]
         sums = Accumulators.of(code, nest.tile, length, block.channels, biases)
         cursor = epilogue.at(frame, n, block.first, y, run.column)
-        for row_tap, plane, row in nest.window_rows(frame, n, y):
-            line = source.at(plane, group * nest.depth, row, x * phase.stride)
+        for row_tap, row in nest.window_rows(frame, n, y):
+            line = row.at(group * nest.depth, x * phase.stride)
             if is_dense:
                 self._prefetch_next_row(source, line, run)
             panel = block.panel + row_tap * (steps * window.size * sums.width)

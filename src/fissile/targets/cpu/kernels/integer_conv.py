@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from fissile.targets.registry import kernel
 
 @kernel(CPU, Convolution)
 def integer_convolution(context: Context[Convolution]) -> Iterator[Offer]:
-    if context.result.rank <= 5 and can_pack(context) and not is_depthwise(context):
+    if can_pack(context) and not is_depthwise(context):
         yield from layer_offers(ConvLayer.of_convolution(context))
 
 
@@ -68,9 +69,8 @@ def _direct(layer: ConvLayer, dot: Dot, epilogue: IntegerEpilogue, excess: int) 
 
 def _cycles(layer: ConvLayer, code: IntegerDirect) -> float:
     dot, filters, width = code.dot, layer.filters, layer.width
-    steps = code.nest.steps / (
-        layer.planes.stride * layer.rows.stride if layer.rows.transposed else 1
-    )
+    phases = prod(axis.stride for axis in (*layer.planes.axes, layer.rows) if axis.transposed)
+    steps = code.nest.steps / phases
     each_row = steps * code.nest.tile.step_cycles(layer.phase_width, filters) * dot.effort
     storing = ceil_div(filters, dot.lanes) * code.epilogue.cycles + 4 * bool(code.excess)
     each_row += width * storing

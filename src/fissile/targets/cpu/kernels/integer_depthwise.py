@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +30,10 @@ from fissile.targets.cpu.tiling.layer import ConvLayer
 from fissile.targets.cpu.tiling.loops import blocks, runs
 from fissile.targets.cpu.tiling.window import (
     Column,
+    Planes,
     WindowAxis,
-    as_image,
+    as_planes,
     image_axes,
-    window_axes,
     window_parameters,
 )
 from fissile.targets.offer import Offer
@@ -41,17 +43,18 @@ from fissile.targets.registry import kernel
 @kernel(CPU, Convolution, priority=2)
 def integer_depthwise(context: Context[Convolution]) -> Iterator[Offer]:
     (x, w), op, machine = context.types, context.op, context.machine
-    if x.rank > 4 or not can_pack(context) or not is_depthwise(context):
+    if not can_pack(context) or not is_depthwise(context):
         return
-    rows, columns = window_axes(op, w.shape[2:])
+    layer = ConvLayer.of_convolution(context)
+    window, columns = (layer.planes, layer.rows, layer.columns), layer.columns
     dot = Dot.choose(machine, x.dtype, w.dtype)
-    weights = context.node.inputs[1].array.reshape(-1, rows.size, columns.size)
+    weights = context.node.inputs[1].array.reshape(-1, layer.window_height, columns.size)
     centred = weights.astype(INT64) - op.weight_zero
-    packed = packed_epilogue_of(ConvLayer.of_convolution(context))
+    packed = packed_epilogue_of(layer)
     terms, held = _terms(centred, dot), max(machine.registers * 3 // 4, BATCH)
     if dot.instruction is DotInstruction.MADD:
         held = machine.registers // 2
-    code = IntegerDepthwise(rows, columns, len(weights), dot, packed.epilogue, terms.shape[3], held)
+    code = IntegerDepthwise(*window, len(weights), dot, packed.epilogue, terms.shape[3], held)
 
     def table() -> Array:
         starts = packed.bias - dot.zero(x.dtype, op.input_zero) * centred.sum(axis=(1, 2))
@@ -107,11 +110,12 @@ class _InputRow(NamedTuple):
 
 @dataclass(frozen=True)
 class IntegerDepthwise(Kernel):
-    """Depthwise convolution on `Dot` instructions, which sum along the window's rows.
+    """Depthwise convolution on `Dot` instructions, which sum along the rows of all planes.
 
     Its taps lie as (vector of channels, group of rows, column, term, lane, row in group).
     """
 
+    planes: Planes
     rows: WindowAxis
     columns: WindowAxis
     channels: int
@@ -139,7 +143,7 @@ class IntegerDepthwise(Kernel):
 
     @property
     def row_groups(self) -> int:
-        return ceil_div(self.rows.size, self.dot.group)
+        return ceil_div(self.planes.size * self.rows.size, self.dot.group)
 
     @property
     def steps(self) -> int:
@@ -160,7 +164,8 @@ class IntegerDepthwise(Kernel):
 
     def emit(self, frame: Frame) -> None:
         with self.epilogue.rounding(frame.code):
-            self._loops(as_image(frame))
+            for images in as_planes(frame, arity=2):
+                self._loops(images)
 
     def _loops(self, frame: Frame) -> None:
         code, (batch, channels, rows, columns) = frame.code, frame.region
@@ -219,21 +224,24 @@ class IntegerDepthwise(Kernel):
     def _row_groups(
         self, frame: Frame, at: Sequence[Int], zeros: Pointer
     ) -> Iterator[tuple[Int, list[_InputRow]]]:
-        (n, c, y, x), source, window, size = at, frame.input(0), self.rows, self.dot.group
+        (n, c, y, x), source, size = at, frame.input(0), self.dot.group
+        windows = (*self.planes.axes, self.rows)
+        places = [*(axis[:2] for axis in frame.outer), (n, source.shape[0]), (y, source.shape[2])]
 
         def row(tap: Int) -> _InputRow:
-            index = window.origin(frame, y) + tap * window.dilation
-            # A known tap is tested only at an edge where it can meet the padding.
-            reach = tap * window.dilation
-            outside: Bool = False
-            if not isinstance(reach, int) or reach < window.before:
-                outside = outside | (index < 0)
-            if not isinstance(reach, int) or window.span - 1 - reach < window.after:
-                outside = outside | (index >= source.shape[2])
-            start = source.at(n, c, index, x * self.columns.stride).unless(outside, zeros)
-            return _InputRow(start, outside, select(outside, 0, source.strides[3]))
+            plane_tap = tap // self.rows.size if self.planes.size > 1 else 0
+            taps = (*self.planes.indices(plane_tap), tap - plane_tap * self.rows.size)
+            found = [
+                _tapped(frame, w, t, *p) for w, t, p in zip(windows, taps, places, strict=True)
+            ]
+            (*outer, plane, index), tests = zip(*found, strict=True)
+            outside = reduce(or_, tests)
+            start = source.at(plane, c, index, x * self.columns.stride)
+            start += sum(i * axis.stride for i, axis in zip(outer, frame.outer, strict=True))
+            pitch = select(outside, 0, source.strides[3])
+            return _InputRow(start.unless(outside, zeros), outside, pitch)
 
-        whole, rest = divmod(window.size, size)
+        whole, rest = divmod(self.planes.size * self.rows.size, size)
         for group in frame.code.loop(whole):
             yield group, [row(group * size + i) for i in range(size)]
         if rest:
@@ -253,6 +261,19 @@ class IntegerDepthwise(Kernel):
         halves = zip(pairs[0], pairs[-1], strict=True)
         quads = (unpacked(upper.bits_as(INT16), lower.bits_as(INT16)) for upper, lower in halves)
         return [part.bits_as(dot.elements) for both in quads for part in both]
+
+
+def _tapped(frame: Frame, window: WindowAxis, tap: Int, at: Int, extent: Int) -> tuple[Int, Bool]:
+    """The index that a tap of output `at` reads, and whether that is padding."""
+    reach = tap * window.dilation
+    index = window.origin(frame, at) + reach
+    # A known tap is tested only at an edge where it can meet the padding.
+    outside: Bool = False
+    if not isinstance(reach, int) or reach < window.before:
+        outside = outside | (index < 0)
+    if not isinstance(reach, int) or window.span - 1 - reach < window.after:
+        outside = outside | (index >= extent)
+    return index, outside
 
 
 def _load(

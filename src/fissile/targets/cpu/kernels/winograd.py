@@ -33,7 +33,7 @@ from fissile.targets.cpu.tiling.outliers import TAPS, OutlierTest, PaddedInput, 
 from fissile.targets.cpu.tiling.prefetch import L1, L2, Prefetcher
 from fissile.targets.cpu.tiling.tile import InnerAxis, RegisterTile, choose_tile, pack_panels
 from fissile.targets.cpu.tiling.weight_formats import load_weights
-from fissile.targets.cpu.tiling.window import WindowAxis, as_planes, image_axes, plane_axis
+from fissile.targets.cpu.tiling.window import Planes, WindowAxis, as_planes, image_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
@@ -80,7 +80,7 @@ def _slots(planes: WindowAxis, stack: int) -> int:
 def _offer(context: Context[Conv], size: int) -> Offer:
     machine, (filters, depth) = context.machine, context.types[1].shape[:2]
     (batch, _, *deep, height, width), lanes = map(typical, context.result.shape), machine.lanes
-    planes = plane_axis(context.op, context.types[1].shape[2:])
+    planes = Planes.of(context.op, context.types[1].shape[2:]).inner
     count, terms = batch * prod(deep), planes.size * depth
     tile_count, positions = ceil_div(height, size) * ceil_div(width, size), (size + 2) ** 2
     # Weights that stay in L2 are cheap to read again, so a few tiles at a time are enough.

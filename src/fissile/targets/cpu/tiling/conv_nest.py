@@ -17,7 +17,7 @@ from fissile.targets.cpu.frame import Frame, Range
 from fissile.targets.cpu.tiling.loops import blocks, runs
 from fissile.targets.cpu.tiling.prefetch import Prefetcher
 from fissile.targets.cpu.tiling.tile import RegisterTile
-from fissile.targets.cpu.tiling.window import Phase, WindowAxis, window_rows
+from fissile.targets.cpu.tiling.window import Phase, Planes, WindowAxis, WindowRow, window_rows
 
 _Pixels = TypeVar("_Pixels")
 
@@ -64,7 +64,7 @@ class ConvNest:
     """The rows of a panel, each of which is one step of the inner loop."""
     step_size: int
     """How many weights a row of a panel holds for each filter."""
-    planes: WindowAxis
+    planes: Planes
     panels_outermost: bool = False
     """Whether one panel serves all the pixels before the next is read, or the reverse."""
     prefetches_panels: bool = False
@@ -84,10 +84,10 @@ class ConvNest:
         """The rows of the window, in all its planes."""
         return self.planes.size * self.rows.size
 
-    def window_rows(self, frame: Frame, n: Int, y: Int) -> Iterator[tuple[Int, Int, Int]]:
-        """Loops over those that lie inside. Yields each one's number, and its plane and row."""
-        for plane_tap, row_tap, plane, row in window_rows(frame, self.planes, self.rows, n, y):
-            yield row_tap + plane_tap * self.rows.size, plane, row
+    def window_rows(self, frame: Frame, n: Int, y: Int) -> Iterator[tuple[Int, WindowRow]]:
+        """Loops over those that lie inside. Yields each after its number."""
+        for plane_tap, row_tap, row in window_rows(frame, self.planes, self.rows, n, y):
+            yield row_tap + plane_tap * self.rows.size, row
 
     def each_group(self, frame: Frame) -> Iterator[Int]:
         """Loops over the groups in the region, which is cut only between them."""

@@ -23,9 +23,9 @@ from fissile.targets.cpu.target import Context
 from fissile.targets.cpu.tiling.conv_nest import ConvNest
 from fissile.targets.cpu.tiling.tile import RegisterTile
 from fissile.targets.cpu.tiling.window import (
+    Planes,
     WindowAxis,
     image_axes,
-    plane_axis,
     window_axes,
     window_parameters,
 )
@@ -47,7 +47,7 @@ class ConvLayer:
     channel_axis: int
     width: int
     """How many pixels a row of the result has. Unless the context is `fixed`, a typical number."""
-    planes: WindowAxis
+    planes: Planes
 
     @staticmethod
     def of_convolution(context: Context[Convolution]) -> ConvLayer:
@@ -55,7 +55,7 @@ class ConvLayer:
         rows, columns = window_axes(op, w.shape[2:])
         filters, depth = w.shape[0] // op.groups, w.shape[1]
         width = typical(context.result.shape[-1])
-        planes = plane_axis(op, w.shape[2:])
+        planes = Planes.of(op, w.shape[2:])
         return ConvLayer(context, rows, columns, op.groups, filters, depth, 1, width, planes)
 
     @staticmethod
@@ -63,7 +63,7 @@ class ConvLayer:
         """The layer of a product whose right operand is a single matrix."""
         (depth, filters), result = context.types[1].shape[-2:], context.result
         last, single, width = result.rank - 1, WindowAxis(), typical(result.shape[-2])
-        return ConvLayer(context, single, single, 1, filters, depth, last, width, single)
+        return ConvLayer(context, single, single, 1, filters, depth, last, width, Planes())
 
     @property
     def shape(self) -> Shape:

@@ -194,7 +194,7 @@ class PackedInputConv(Kernel, ElementFormat[Val]):
         right = left + (patch.columns.size - 1) * window.stride + window.span
         first = minimum(maximum(left, 0), right) if window.before else left
         stop = maximum(minimum(right, source.shape[3]), first) if window.after else right
-        for tap, plane, row in how.nest.window_rows(frame, patch.n, y):
+        for tap, row in how.nest.window_rows(frame, patch.n, y):
             line = self._slot(frame, patch, y, tap) + -left * how.pitch
 
             def pad(start: Int, end: Int, line: Pointer = line) -> None:
@@ -203,7 +203,7 @@ class PackedInputConv(Kernel, ElementFormat[Val]):
 
             if window.before:
                 pad(left, first)
-            start = source.at(plane, patch.group * how.nest.depth, row, first)
+            start = row.at(patch.group * how.nest.depth, first)
             self._copy(source, start, stop - first, line + first * how.pitch)
             if window.after:
                 pad(stop, right)
@@ -236,7 +236,7 @@ class PackedInputConv(Kernel, ElementFormat[Val]):
         pairs = nest.steps // (nest.window_height * lines)
         skipped = (run.x - patch.columns.start) * step
         sums = Accumulators(self, self.begin(frame, block), run.length, nest.tile.is_long)
-        for tap, _, _ in nest.window_rows(frame, patch.n, run.y):
+        for tap, _ in nest.window_rows(frame, patch.n, run.y):
             for line in code.loop(lines):
                 start = self._slot(frame, patch, run.y, tap) + skipped
                 start += line * nest.columns.dilation * pitch

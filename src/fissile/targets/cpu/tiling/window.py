@@ -4,22 +4,26 @@ Rows of the window that fall outside the input are skipped. Columns are handled 
 time: only the few at either end of a run can ever be outside, and only those are tested.
 
 A kernel sees a volume as a batch of images, its planes, with a window along that batch too.
+Any further spatial axes are loops around that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import prod
+from typing import NamedTuple
 
 from fissile.arithmetic import ceil_div
 from fissile.ir.size import is_symbolic, span
 from fissile.ir.types import Shape
 from fissile.ops.conv import ConvTranspose
 from fissile.ops.window import Sliding
-from fissile.targets.cpu.dsl import Bool, Code, Int, maximum, minimum
-from fissile.targets.cpu.frame import Frame, Range, TensorView
-from fissile.targets.offer import VOLUME, Axes
+from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, maximum, minimum
+from fissile.targets.cpu.frame import Frame, OuterAxis, Range, TensorView
+from fissile.targets.cpu.nests.moves import positions
+from fissile.targets.offer import Axes
 
 UNROLLED_TAPS = 7
 """A wider window is a loop, so that the code stays small."""
@@ -193,15 +197,60 @@ class Phase:
         return (at < 0 if low else False) | (at >= extent if high else False)
 
 
+@dataclass(frozen=True)
+class Planes:
+    """A window along all spatial axes but the last two, whose taps are numbered in row-major order.
+
+    That of an image is the image alone.
+    """
+
+    axes: tuple[WindowAxis, ...] = (WindowAxis(),)
+
+    @staticmethod
+    def of(op: Sliding, kernel: Shape) -> Planes:
+        axes = _window_axes(op, kernel)
+        return Planes(tuple(axes[2:-2] or axes[:1]))
+
+    @property
+    def size(self) -> int:
+        return prod(axis.size for axis in self.axes)
+
+    @property
+    def inner(self) -> WindowAxis:
+        """The window along the batch of a frame from `as_planes`."""
+        return self.axes[-1]
+
+    def indices(self, tap: Int) -> list[Int]:
+        """A tap's position along each axis."""
+        found = []
+        for axis in reversed(self.axes[1:]):
+            found.append(tap % axis.size)
+            tap = tap // axis.size
+        return [tap, *reversed(found)]
+
+    def taps(self, frame: Frame, n: Int) -> Iterator[tuple[Int, TensorView, Int]]:
+        """Loops over the taps that lie inside. Yields each with a volume, and its plane in that."""
+
+        def nest(
+            level: int, number: Int, view: TensorView
+        ) -> Iterator[tuple[Int, TensorView, Int]]:
+            axis = self.axes[level]
+            if level == len(frame.outer):
+                for tap, plane in axis.taps(frame, n, view.shape[0]):
+                    yield tap + number * axis.size, view, plane
+                return
+            at, extent, stride = frame.outer[level]
+            for tap, index in axis.taps(frame, at, extent):
+                moved = replace(view, base=view.base + index * stride)
+                yield from nest(level + 1, tap + number * axis.size, moved)
+
+        return nest(0, 0, frame.input(0))
+
+
 def window_axes(op: Sliding, kernel: Shape) -> tuple[WindowAxis, WindowAxis]:
     """An op's window along the rows and along the columns. A 1-D window is one row."""
     *_, rows, columns = _window_axes(op, kernel)
     return rows, columns
-
-
-def plane_axis(op: Sliding, kernel: Shape) -> WindowAxis:
-    """An op's window across the planes of a volume. That of an image is the image alone."""
-    return _window_axes(op, kernel)[-3]
 
 
 def _window_axes(op: Sliding, kernel: Shape) -> list[WindowAxis]:
@@ -216,14 +265,24 @@ def _window_axes(op: Sliding, kernel: Shape) -> list[WindowAxis]:
     return [WindowAxis(), WindowAxis(), *found]
 
 
+class WindowRow(NamedTuple):
+    """A row of the input."""
+
+    volume: TensorView
+    plane: Int
+    row: Int
+
+    def at(self, channel: Int, column: Int) -> Pointer:
+        return self.volume.at(self.plane, channel, self.row, column)
+
+
 def window_rows(
-    frame: Frame, planes: WindowAxis, rows: WindowAxis, n: Int, y: Int
-) -> Iterator[tuple[Int, Int, Int, Int]]:
-    """Loops over the rows of a window that lie inside. Yields their two taps, plane and row."""
-    shape = frame.input(0).shape
-    for plane_tap, plane in planes.taps(frame, n, shape[0]):
-        for row_tap, row in rows.taps(frame, y, shape[2]):
-            yield plane_tap, row_tap, plane, row
+    frame: Frame, planes: Planes, rows: WindowAxis, n: Int, y: Int
+) -> Iterator[tuple[Int, Int, WindowRow]]:
+    """Loops over the rows of a window that lie inside. Yields each after its two taps."""
+    for plane_tap, volume, plane in planes.taps(frame, n):
+        for row_tap, row in rows.taps(frame, y, volume.shape[2]):
+            yield plane_tap, row_tap, WindowRow(volume, plane, row)
 
 
 def window_parameters(op: Sliding) -> tuple[int, ...]:
@@ -239,7 +298,7 @@ def as_image(frame: Frame) -> Frame:
 def as_planes(frame: Frame, arity: int) -> Iterator[Frame]:
     """Yields a call as calls on images. Each volume of a batch becomes [D, C, H, W].
 
-    The inputs between the first and `arity` are weights, which get three spatial axes.
+    The inputs between the first and `arity` are weights, which get at least three spatial axes.
     """
 
     def with_weights(images: Frame, weights: Frame) -> Frame:
@@ -250,15 +309,21 @@ def as_planes(frame: Frame, arity: int) -> Iterator[Frame]:
         image = as_image(frame)
         yield with_weights(image, image.picked((0, 1, None, 2, 3)))
         return
-    for n in frame.code.loop(*frame.region[0]):
+    source, depth = frame.input(0), len(frame.region) - 3
+    looped = (0, *range(2, depth))
+    for at in positions(frame, looped):
 
-        def item(view: TensorView, n: Int = n) -> TensorView:
-            return replace(view, base=view.base + view.offset(0, n))
+        def item(view: TensorView, axes: Sequence[int], at: Sequence[Int] = at) -> TensorView:
+            return replace(view, base=view.base + sum(view.offset(a, at[a]) for a in axes))
 
-        views = tuple(view and item(view) for view in frame.views)
-        volume = replace(frame, views=views, output=item(frame.output))
-        yield with_weights(volume.picked((2, 1, 3, 4)), frame)
+        views = (item(source, looped[:1]), *(x and item(x, looped) for x in frame.views[1:]))
+        outer = tuple(OuterAxis(at[a], source.shape[a], source.strides[a]) for a in looped[1:])
+        volume = replace(frame, views=views, output=item(frame.output, looped), outer=outer)
+        yield with_weights(volume.picked((depth, 1, depth + 1, depth + 2)), frame)
 
 
 def image_axes(rank: int) -> Axes:
-    return {3: Axes(0, None, 2, 1), 4: Axes(0, 2, 3, 1), 5: VOLUME}[rank]
+    """Those of a volume are `VOLUME`. Further spatial axes come first, and have no role."""
+    if rank > 4:
+        return Axes(batch=rank - 2, rows=rank - 3, columns=rank - 1, channels=1)
+    return Axes(0, 2 if rank == 4 else None, rank - 1, 1)
