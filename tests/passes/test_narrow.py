@@ -25,7 +25,7 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, "f")
 
 
-def n_bits(bits, zeros=None, **attributes):
+def n_bits(bits, zeros=None, scales="float32", **attributes):
     """Each of these gives the nodes from x to y, their constants, and the weights as floats."""
     fields = RANDOM.integers(0, 2**bits, (WIDTH, 3, 32))
     points = RANDOM.integers(0, 2**bits, (WIDTH, 4)) if zeros else np.full((1, 4), 2**bits // 2)
@@ -34,7 +34,7 @@ def n_bits(bits, zeros=None, **attributes):
         shifted = x.reshape(*x.shape[:-1], -1, 8 // bits) << np.arange(0, 8, bits)
         return shifted.sum(-1).astype("uint8")
 
-    constants = {"w": packed(fields), "s": normal(WIDTH, 3)}
+    constants = {"w": packed(fields), "s": normal(WIDTH, 3).astype(scales).astype("f")}
     if zeros:
         constants["z"] = points[:, :3].astype("f") if zeros == "float" else packed(points)[:, :3]
     attributes |= {"K": DEPTH, "N": WIDTH, "bits": bits, "block_size": 32, **MICROSOFT}
@@ -72,6 +72,8 @@ CASES = {
     "4 bits": n_bits(4),
     "4 bits, zero points": n_bits(4, "packed"),
     "4 bits, float zero points": n_bits(4, "float"),
+    "4 bits, bfloat16 scales": n_bits(4, scales=ml_dtypes.bfloat16),
+    "4 bits, float16 scales": n_bits(4, "packed", scales="float16"),
     "8 bits, zero points": n_bits(8, "packed"),
     "int8 per tensor": dequantized(np.int8, ()),
     "int8 per channel": dequantized(np.int8, (WIDTH,), axis=1),
@@ -157,6 +159,44 @@ def test_a_rounded_input_gives_one_answer_however_it_runs(options):
     model, feeds, _ = product(n_bits(4, accuracy_level=4), 230)
     expected = fissile.compile(model, threads=1).run(feeds)
     assert_same_outputs(fissile.compile(model, **options).run(feeds), expected)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(("block", "depth"), [(16, 75), (32, 96), (64, 200)])
+def test_a_rounded_input_is_within_half_a_step(bits, block, depth):
+    """Some rows hold the largest sums that the integers can reach, and others every magnitude."""
+    blocks, top = -(-depth // block), 2**bits - 1
+    w = RANDOM.integers(0, 256, (WIDTH, blocks, block * bits // 8), "uint8")
+    w[0], w[1] = 255, 0
+    scales = normal(WIDTH, blocks).astype(ml_dtypes.bfloat16).astype("f")
+    fields = (w[..., None] >> np.arange(0, 8, bits) & top).reshape(WIDTH, blocks, block)
+    real = ((fields - 2**bits // 2) * scales[..., None]).reshape(WIDTH, -1)[:, :depth].T
+    x = normal(9, depth) * np.float32(10) ** RANDOM.integers(-4, 5, (9, depth)).astype("f")
+    x[0], x[1], x[2], x[3] = 1, -3e30, x[2] * 1e-25, normal(depth)
+    shape = {"K": depth, "N": WIDTH, "bits": bits, "block_size": block, "accuracy_level": 4}
+    node = helper.make_node("MatMulNBits", ["x", "w", "s"], ["y"], **shape, **MICROSOFT)
+    model = fissile.compile(
+        with_any_rows(make_model([node], {"x": x}, constants={"w": w, "s": scales}))
+    )
+    chunks = np.pad(np.abs(x), ((0, 0), (0, -depth % 32))).reshape(9, -1, 32)
+    bound = chunks.max(-1).repeat(32, 1)[:, :depth] / 253 @ np.abs(real)
+    whole = run_poisoned(model, {"x": x})["y"]
+    assert (np.abs(whole - x @ real) <= bound).all()
+    for row in range(4):
+        np.testing.assert_array_equal(model.run({"x": x[row : row + 1]})["y"][0], whole[row])
+
+
+def test_scales_take_16_bits_only_if_all_of_them_fit(nothing_expands):
+    nodes, constants, _ = CASES["4 bits, bfloat16 scales"]
+    sizes, feeds = [], {"x": normal(1, DEPTH)}
+    for factor in (1, 1 + 2**-12):
+        scales = constants["s"].copy()
+        scales[-1, -1] *= factor
+        given = make_model(nodes, feeds, constants=constants | {"s": scales})
+        model = fissile.compile(given)
+        assert_same_outputs(model.run(feeds), run_peer(given, feeds))
+        sizes.append(packed_bytes(model))
+    assert sizes[1] - sizes[0] >= scales.nbytes // 2
 
 
 def test_a_rounded_input_keeps_zeros_and_nan_in_their_rows():

@@ -318,10 +318,10 @@ def _narrow_product(rng, rounds_input):
     op, stored = _narrow_weights(rng, rounds_input)
     rows = pick(rng, ((1,), (3,), (1, 2), (between(rng, 4, 15),), (2, between(rng, 1, 7))))
     shape = (*rows, op.evaluate(*stored).shape[1])
-    # Each 16 are whole multiples of their peak over 127, so rounding them loses nothing.
+    # Each group holds whole multiples of its peak over 127, so rounding them loses nothing.
     x = rng.integers(-127, 128, shape).astype("float32")
-    x[..., ::16] = 127
-    x *= rng.uniform(-1, 1, (*rows, 7)).astype("float32").repeat(16, -1)[..., : shape[-1]]
+    x[..., ::4] = 127
+    x *= rng.uniform(-1, 1, (*rows, 4)).astype("float32").repeat(32, -1)[..., : shape[-1]]
     return example(NarrowMatMul(op), x, *stored, constants=(1, 2, 3))
 
 

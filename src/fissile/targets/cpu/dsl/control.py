@@ -1,4 +1,4 @@
-"""Atomics, waiting, and the processor's floating-point modes."""
+"""Atomics, waiting, the processor's floating-point modes, and a barrier to LLVM's rewriting."""
 
 from __future__ import annotations
 
@@ -65,3 +65,11 @@ def rounding_down(code: Code) -> Iterator[None]:
 def flushing_subnormals(code: Code) -> AbstractContextManager[None]:
     """On x86, sets the FTZ and DAZ flags, and restores the caller's afterwards."""
     return _x86_mode(code, 0x8040, 0x8040)
+
+
+def opaque(vector: Val) -> Val:
+    """The same vector, but on x86 LLVM cannot see through it, and so keeps the written order."""
+    if not vector.code.machine.is_x86:
+        return vector
+    text = f'call {vector.type} asm "", "=v,0"({vector}) nounwind memory(none)'
+    return vector.code.value(vector.dtype, vector.lanes, text)

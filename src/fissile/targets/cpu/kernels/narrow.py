@@ -77,10 +77,12 @@ class FewRowsNarrow(NarrowProduct):
             for streams in self._side_by_side(frame, product, count):
                 for run in self._runs(product):
                     rows = [line[LEFT] for line in product.lines(*run, 0)]
-                    for k, length, panel, totals in self._sum_chunks(product, streams, run):
-                        panel.prefetch_ahead(k)
+                    for k, length, totals in self._sum_chunks(product, streams, run):
                         starts = [row + times(k, product.left_stride) for row in rows]
-                        self._add_chunk(totals, starts, product.left_stride, panel, k, length)
+                        for i, (_, parts, panel, _) in enumerate(streams):
+                            own = [row[i * len(parts) : (i + 1) * len(parts)] for row in totals]
+                            panel.prefetch_ahead(k)
+                            self._add_chunk(own, starts, product.left_stride, panel, k, length)
 
     def _add_chunk(
         self,

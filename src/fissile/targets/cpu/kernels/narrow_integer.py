@@ -6,15 +6,18 @@ A group's products are summed exactly in integers, and the groups are summed in 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import reduce
+from operator import add
+from typing import NamedTuple, TypeAlias
 
 from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.size import typical
 from fissile.ir.types import FLOAT32, INT8, INT16, INT32
 from fissile.ops.narrow import NarrowMatMul
-from fissile.targets.cpu.dsl import Int, Pointer, Val, maximum, multiply_add
+from fissile.targets.cpu.dsl import Int, Pointer, Val, maximum, minimum, multiply_add
+from fissile.targets.cpu.dsl.control import opaque
 from fissile.targets.cpu.frame import Frame, Range
 from fissile.targets.cpu.integer.dot import Dot, DotInstruction, paired_bytes, paired_products
 from fissile.targets.cpu.nests.nest import times
@@ -42,8 +45,11 @@ _MOST_ROWS = 192
 """More rows in one pass would only take scratch."""
 _ROUNDER = 1.5 * 2.0**23
 """Adding this to a small float rounds it, and leaves the integer in its lowest bits."""
-_LEAST_PEAK = 2.0**-120
-"""A group is scaled as if it held at least this, so that its gain is finite."""
+_ROUNDER_BITS = 0x4B400000
+_LEAST_PEAK = (127 - 100) << 23
+"""A group is scaled as if it held at least 2**-100, so that its gain is finite."""
+_MULTIPLES = 2**14
+"""How many units the larger scale of a pair of groups has."""
 
 
 @kernel(CPU, NarrowMatMul)
@@ -54,9 +60,12 @@ def narrow_integer_matmul(context: Context[NarrowMatMul]) -> Iterator[Offer]:
     # Each row holds integer sums and float sums, so tiles are lower than those of floats.
     tile = RegisterTile(few or (4 if layout.vectors <= 2 else 3), layout.vectors, layout.lanes)
     dot, quantizing = Dot.choose(machine, INT8, INT8), 0.5 * typical(context.types[0].size)
+    # Products of so few bits can be summed in 16, with no saturation, for a whole group.
+    is_paired = dot.instruction is DotInstruction.MADD and machine.has("ssse3")
+    is_paired &= layout.format.bits < 8
 
     def offer(rows: int, unpacks: bool) -> Offer:
-        code = IntegerNarrow(tile, context.epilogue, layout, dot, rows, unpacks)
+        code = IntegerNarrow(tile, context.epilogue, layout, dot, is_paired, rows, unpacks)
         step, decoding = 0.2 * layout.vectors, 0.15 * layout.vectors
         costs = (step, decoding) if unpacks else (step + 2 * decoding / tile.pixels, 0)
         found = narrow_offer(context, code, *costs)
@@ -76,13 +85,17 @@ def narrow_integer_matmul(context: Context[NarrowMatMul]) -> Iterator[Offer]:
     yield offer(tile.pixels, unpacks=False)
 
 
+_Column: TypeAlias = tuple[NarrowPanel, int]
+"""A panel, and one of its vectors."""
+
+
 class _Row(NamedTuple):
     """A quantised row in scratch."""
 
     steps: Pointer
     """Its int8 elements, in the order of the weights' bytes."""
     scales: Pointer
-    """The scale of each group."""
+    """Two words for each chunk: its groups' scales, or else their unit and their multiples."""
     sums: Pointer
     """For each chunk, minus the sum of what its elements stand for, times any shared zero point."""
 
@@ -93,6 +106,11 @@ class IntegerNarrow(NarrowProduct):
 
     dot: Dot
     """The weights take the place of its `elements`, which may be unsigned."""
+    is_paired: bool
+    """Whether each half of a 32-bit lane sums one of a chunk's two groups, in int16.
+
+    Their scales are then whole multiples of one unit, so one `pmaddwd` scales and adds both.
+    """
     rows: int
     unpacks: bool
     """Whether each panel is first spread out in scratch, with a byte for each weight."""
@@ -104,7 +122,7 @@ class IntegerNarrow(NarrowProduct):
     @property
     def row_bytes(self) -> int:
         depth = self.layout.padded_depth
-        return round_up(depth + 4 * (depth // GROUP + depth // self.layout.chunk), 16)
+        return round_up(depth + 12 * (depth // self.layout.chunk), 16)
 
     @property
     def _flip(self) -> int:
@@ -115,6 +133,7 @@ class IntegerNarrow(NarrowProduct):
         code = frame.code
         count = 1 if self.unpacks else STREAMS // self.tile.pixels
         for product in self._matrices(frame):
+            self._prefetch_starts(frame, product, count)
             for span in pieces(code, Range(0, product.rows.size), self.rows):
                 for row in code.loop(*span):
                     source = product.lines(row, 1, 0)[0][LEFT]
@@ -125,22 +144,22 @@ class IntegerNarrow(NarrowProduct):
     def _multiply(
         self, frame: Frame, product: Matrices, span: Range, streams: Sequence[Stream]
     ) -> None:
-        """Multiplies the quantised rows of `span` by some panels."""
-        layout, vectors, prefetchers = self.layout, range(len(streams[0].parts)), []
+        """Multiplies the quantised rows of `span` by some panels, which share each broadcast."""
+        layout, prefetchers = self.layout, []
+        columns = [(stream.panel, j) for stream in streams for j in range(len(stream.parts))]
         if self.unpacks:
-            ((_, _, panel, _),), depth = streams, layout.padded_depth
-            self._unpack(panel, len(vectors), frame.scratch)
+            ((_, parts, panel, _),), depth = streams, layout.padded_depth
+            self._unpack(panel, len(parts), frame.scratch)
             turns = ceil_div(span.size, self.tile.pixels) * (depth // layout.chunk)
             prefetchers = panel.prefetchers(Range(0, depth), turns)
         for row, count in runs(frame.code, span, self.tile.pixels):
             rows = [self._row(frame, row - span.start + i) for i in range(count)]
-            for k, _, panel, totals in self._sum_chunks(product, streams, (row, count)):
+            for k, _, totals in self._sum_chunks(product, streams, (row, count)):
                 if self.unpacks:
-                    weights = [self._reloaded(frame.scratch, k, j) for j in vectors]
+                    weights = [self._reloaded(frame.scratch, k, j) for _, j in columns]
                 else:
-                    panel.prefetch_ahead(k)
-                    weights = [self._weights(panel, k, j) for j in vectors]
-                self._add_chunk(totals, rows, panel, k, weights)
+                    weights = [self._weights(panel, k, j, streams=True) for panel, j in columns]
+                self._add_chunk(totals, rows, columns, k, weights)
                 for prefetcher in prefetchers:
                     prefetcher.advance()
 
@@ -150,39 +169,65 @@ class IntegerNarrow(NarrowProduct):
             frame.scratch + (self.panel_bytes + row * self.row_bytes),
         )
         scales = (start + depth).to(FLOAT32)
-        return _Row(start.to(INT8), scales, scales + depth // GROUP)
+        return _Row(start.to(INT8), scales, scales + 2 * (depth // self.layout.chunk))
 
     def _quantize(self, source: Pointer, stride: Int, into: _Row) -> None:
-        """A NaN or an infinity makes its group's scale one too, and so spoils the row's results."""
-        code, layout = source.code, self.layout
+        """A NaN or an infinity makes a scale one too, and so spoils the row's results."""
+        code, layout, chunk = source.code, self.layout, self.layout.chunk
         per_byte = 8 // layout.format.bits
         order = [
             word + byte * per_byte + field
-            for word in range(0, GROUP, 4 * per_byte)
+            for word in range(0, chunk, 4 * per_byte)
             for field in range(per_byte)
             for byte in range(4)
         ]
-        for k, length in blocks(code, Range(0, layout.depth), layout.depth, layout.chunk):
-            total = code.constant(0, FLOAT32)
-            for start in range(0, layout.chunk, GROUP):
-                x = code.constant(0, FLOAT32, GROUP)
-                if (filled := min(length - start, GROUP)) > 0:
-                    loaded = (source + times(k + start, stride)).load(GROUP, filled, stride)
-                    x = loaded.shuffle([i if i < filled else GROUP for i in range(GROUP)])
-                sizes = x.bits_as(INT32) & 0x7FFFFFFF
-                peak = maximum(_reduced("smax", sizes).bits_as(FLOAT32), _LEAST_PEAK)
-                steps = multiply_add(x, 127 / peak, _ROUNDER).bits_as(INT32).to(INT8)
-                (into.steps + (k + start)).store(steps.shuffle(order))
-                into.scales[(k + start) // GROUP] = scale = peak * (1 / 127)
-                total -= _reduced("add", steps.to(INT32)).to(FLOAT32) * scale
-            zero = layout.zero - self._flip if layout.zero_type is None else 1
-            into.sums[k // layout.chunk] = total * zero
+        run = 2 * per_byte if self.is_paired else GROUP
 
-    def _weights(self, panel: NarrowPanel, k: Int, vector: int) -> Iterator[Val]:
+        def chunks() -> Iterator[tuple[Int, Val]]:
+            for k, length in blocks(code, Range(0, layout.depth), layout.depth, chunk):
+                loaded = (source + times(k, stride)).load(chunk, length, stride)
+                yield k, loaded.shuffle([i if i < length else chunk for i in range(chunk)])
+
+        def noted(k: Int) -> Pointer:
+            """Until a chunk is rounded, its place holds what one pass leaves for the next."""
+            return (into.steps + k).to(FLOAT32)
+
+        # In one loop, each chunk would wait for its own long chain of divisions and shuffles.
+        for k, x in chunks():
+            noted(k).store(_by_group(_larger, x.bits_as(INT32) & 0x7FFFFFFF, run).bits_as(FLOAT32))
+        groups = min(chunk // run, 2)
+        for k in code.loop(0, layout.depth, chunk):
+            peaks = maximum(noted(k).to(INT32).load(groups), _LEAST_PEAK)
+            scales = self._store_scales(peaks, into.scales + 2 * (k // chunk))
+            noted(k).store(scales)
+            (noted(k) + 2).store(1 / scales)
+        for k, x in chunks():
+            scales, gains = noted(k).load(groups), (noted(k) + 2).load(groups)
+            gains = gains.shuffle([i // run % 2 for i in range(chunk)])
+            steps = multiply_add(x, gains, _ROUNDER).bits_as(INT32) - _ROUNDER_BITS
+            (into.steps + k).store(steps.to(INT8).shuffle(order))
+            sums = _by_group(add, steps, run).to(FLOAT32) * scales
+            zero = layout.zero - self._flip if layout.zero_type is None else 1
+            into.sums[k // chunk] = reduce(add, map(sums.lane, range(sums.lanes))) * -zero
+
+    def _store_scales(self, peaks: Val, into: Pointer) -> Val:
+        """Chooses the scales of a chunk's groups, from the bits of their largest magnitudes."""
+        if not self.is_paired:
+            into.store(scales := peaks.bits_as(FLOAT32) * (1 / 127))
+            return scales
+        top = _larger(peaks.lane(0), peaks.lane(1)).bits_as(FLOAT32)
+        into[0] = unit = top * (1 / 127 / _MULTIPLES)
+        above = multiply_add(peaks.bits_as(FLOAT32), _MULTIPLES / top, _ROUNDER + 1)
+        multiples = minimum(above, _ROUNDER + _MULTIPLES)
+        (into + 1).to(INT16).store(multiples.bits_as(INT32).to(INT16))
+        return (multiples - _ROUNDER) * unit
+
+    def _weights(
+        self, panel: NarrowPanel, k: Int, vector: int, streams: bool = False
+    ) -> Iterator[Val]:
         """A chunk's bytes, as the type that the instruction takes."""
-        if self._flip:
-            return map(self.dot.flipped, panel.bytes(k, vector))
-        return (w.to(self.dot.elements) for w in panel.bytes(k, vector))
+        stored = panel.bytes(k, vector, prefetches=streams)
+        return (self.dot.flipped(w) if self._flip else w.to(self.dot.elements) for w in stored)
 
     def _unpacked(self, scratch: Pointer, k: Int, vector: int) -> list[Pointer]:
         layout = self.layout
@@ -204,60 +249,63 @@ class IntegerNarrow(NarrowProduct):
         self,
         totals: Totals,
         rows: Sequence[_Row],
-        panel: NarrowPanel,
+        columns: Sequence[_Column],
         k: Int,
         weights: Sequence[Iterator[Val]],
     ) -> None:
         """Adds one chunk's products to a tile's sums."""
         layout = self.layout
-        parts: list[list[Val]] = []
-        for start in range(0, layout.chunk, GROUP):
-            sums = self._group_sums([row.steps + (k + start) for row in rows], weights)
+        size, parts = layout.chunk if self.is_paired else GROUP, list[list[Val]]()
+        for start in range(0, layout.chunk, size):
+            sums = self._exact_sums([row.steps + (k + start) for row in rows], weights, size)
             for i, (row, exact) in enumerate(zip(rows, sums, strict=True)):
+                at = row.scales + (2 * (k // layout.chunk) + start // size)
+                if self.is_paired:
+                    multiples = (at + 1).to(INT32).reload().splat(layout.lanes).bits_as(INT16)
+                    exact = [paired_products(pairs, multiples) for pairs in exact]
                 if not start:
-                    parts.append(self._offsets(row, panel, k, len(weights)))
-                scale = (row.scales + (k // GROUP + start // GROUP)).reload()
-                pairs = zip(exact, parts[i], strict=True)
+                    parts.append(self._offsets(row, columns, k))
+                scale, pairs = at.reload(), zip(exact, parts[i], strict=True)
                 parts[i] = [multiply_add(x.to(FLOAT32), scale, part) for x, part in pairs]
-        for j in range(len(weights)):
-            scales = panel.scales(k, j)
+        for j, (panel, vector) in enumerate(columns):
+            scales = panel.scales(k, vector)
             for part, total in zip(parts, totals, strict=True):
                 total[j].value = multiply_add(part[j], scales, total[j].value)
 
-    def _offsets(self, row: _Row, panel: NarrowPanel, k: Int, vectors: int) -> list[Val]:
+    def _offsets(self, row: _Row, columns: Sequence[_Column], k: Int) -> list[Val]:
         """What the weights' zero points add to a chunk's products, for each vector."""
         amount = (row.sums + k // self.layout.chunk).reload()
         if self.layout.zero_type is None:
-            return [amount.splat(self.layout.lanes)] * vectors
-        return [(panel.zeros(k, j) - self._flip) * amount for j in range(vectors)]
+            return [amount.splat(self.layout.lanes)] * len(columns)
+        return [(panel.zeros(k, j) - self._flip) * amount for panel, j in columns]
 
-    def _group_sums(
-        self, rows: Sequence[Pointer], weights: Sequence[Iterator[Val]]
+    def _exact_sums(
+        self, rows: Sequence[Pointer], weights: Sequence[Iterator[Val]], size: int
     ) -> list[list[Val]]:
-        """The int32 sums of one group, by row and vector."""
-        dot, code = self.dot, rows[0].code
-        # Products of so few bits can be summed in 16, with no saturation, for a whole group.
-        is_short = dot.instruction is DotInstruction.MADD and code.machine.has("ssse3")
-        is_short &= self.layout.format.bits < 8
-        zero = (
-            code.constant(0, INT16, 2 * dot.lanes)
-            if is_short
-            else code.constant(0, INT32, dot.lanes)
-        )
-        sums = [[zero] * len(weights) for _ in rows]
-        for step in range(0, GROUP, 4):
-            loaded = [next(column) for column in weights]
-            for row, running in zip(rows, sums, strict=True):
-                x = (row + step).to(INT32).reload().splat(dot.lanes).bits_as(INT8)
-                for j, w in enumerate(loaded):
-                    if is_short:
-                        running[j] += paired_bytes(w, x)
+        """The sums of `size` steps, by row and vector: int32, or pairs of int16."""
+        dot, zero = self.dot, rows[0].code.constant(0, INT32, self.dot.lanes)
+        sums = [[zero.bits_as(INT16) if self.is_paired else zero] * len(weights) for _ in rows]
+        for step in range(0, size, 4):
+            words = ((row + step).to(INT32).reload() for row in rows)
+            broadcasts = [word.splat(dot.lanes).bits_as(INT8) for word in words]
+            for j, w in enumerate(map(next, weights)):
+                for x, running in zip(broadcasts, sums, strict=True):
+                    if self.is_paired:
+                        # As a tree, which LLVM would prefer, the sums need too many registers.
+                        running[j] = opaque(running[j] + paired_bytes(w, x))
                     else:
                         running[j] = dot.add(running[j], dot.ready(w), dot.ready(x))
-        if is_short:
-            return [[paired_products(pairs, pairs.like(1)) for pairs in row] for row in sums]
         return sums
 
 
-def _reduced(operation: str, x: Val) -> Val:
-    return x.code.call(f"llvm.vector.reduce.{operation}.v{x.lanes}i32", INT32, 1, x)
+def _larger(a: Val, b: Val) -> Val:
+    return a.intrinsic("smax", b)
+
+
+def _by_group(combine: Callable[[Val, Val], Val], x: Val, run: int) -> Val:
+    """Folds a chunk to a lane for each group. The groups take turns, `run` elements at a time."""
+    while x.lanes > 2 * run:
+        x = combine(x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)))
+    for distance in (run >> n for n in range(1, run.bit_length())):
+        x = combine(x, x.shuffle([i ^ distance for i in range(x.lanes)]))
+    return x.shuffle(range(0, x.lanes, run))

@@ -7,7 +7,7 @@ depends on the weights alone, so a tied table is packed once, for any number of 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,12 @@ from fissile.targets.cpu.dsl import Int, Pointer, Val
 from fissile.targets.cpu.frame import Range
 from fissile.targets.cpu.target import Context
 from fissile.targets.cpu.tiling.prefetch import L1, Prefetcher, prefetch_range
-from fissile.targets.cpu.tiling.weight_formats import FORMATS, IntegerFormat, WeightFormat
+from fissile.targets.cpu.tiling.weight_formats import (
+    FORMATS,
+    IntegerFormat,
+    WeightFormat,
+    exact_format,
+)
 from fissile.targets.offer import Weights
 
 _CHUNKS = (32, 16)
@@ -28,8 +33,10 @@ _FLOAT_CHUNK = 8
 """Chunks of floats are shorter, since a long burst of prefetches would stall."""
 _PIECE = 2**18
 """About how many weights are packed at a time, which bounds the size of temporaries."""
-_AHEAD = 512
+_AHEAD = 768
 """How many bytes ahead weights are prefetched as they stream in."""
+_NUMBERS_AHEAD = 12
+"""The same for scales and zero points, in blocks."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class NarrowLayout:
     zero: int = 0
     zero_type: DType | None = None
     """The type of the packed zero points, or None if they are all `zero`."""
+    scale_format: WeightFormat = FORMATS["float32"]
 
     @staticmethod
     def of(context: Context[NarrowMatMul | NarrowGather]) -> NarrowLayout | None:
@@ -68,7 +76,11 @@ class NarrowLayout:
         zero, zero_type = decode.zero + form.offset(stored[0].dtype), None
         if len(stored) > 2:
             zero, zero_type = 0, UINT8 if stored[2].dtype == stored[0].dtype else FLOAT32
-        return NarrowLayout(form, *shape, chunk, *tile, block, zero, zero_type)
+        layout = NarrowLayout(form, *shape, chunk, *tile, block, zero, zero_type)
+        if layout.blocks == 1:
+            return layout
+        scales = context.node.inputs[2].array.astype(FLOAT32, copy=False)
+        return replace(layout, scale_format=exact_format(scales, machine))
 
     @property
     def width(self) -> int:
@@ -103,37 +115,37 @@ class NarrowLayout:
             return rows.astype(FLOAT32) + offset
 
         def packed(
-            position: int, steps: int, word: DType, rule: Callable[[Array], Array]
+            position: int, steps: int, kept: WeightFormat, rule: Callable[[Array], Array]
         ) -> Weights:
-            key = ("narrow", form.name, self.lanes, self.vectors, steps, word, offset)
-            nbytes = round_up(self.channels, self.width) * steps * word.itemsize
-            return context.pack(position, key, nbytes, lambda x: self._panels(x, steps, word, rule))
+            key = ("narrow", kept, self.lanes, self.vectors, steps, offset)
+            nbytes = round_up(self.channels, self.width) * steps * kept.word.itemsize
+            return context.pack(position, key, nbytes, lambda x: self._panels(x, steps, kept, rule))
 
-        found = [packed(1, self.words, form.word, words)]
+        found = [packed(1, self.words, form, words)]
         if self.block:
-            found.append(packed(2, self.blocks, FLOAT32, np.asarray))
+            found.append(packed(2, self.blocks, self.scale_format, self.scale_format.narrowed))
         if self.zero_type is not None:
-            found.append(packed(3, self.blocks, self.zero_type, zeros))
+            found.append(packed(3, self.blocks, WeightFormat(word=self.zero_type), zeros))
         return tuple(found)
 
     def _panels(
-        self, rows: Array, steps: int, word: DType, rule: Callable[[Array], Array]
+        self, rows: Array, steps: int, form: WeightFormat, rule: Callable[[Array], Array]
     ) -> Array:
         """Packs a row for each channel, which `rule` turns into `steps` words."""
         width, count = self.width, ceil_div(_PIECE, self.width * self.depth)
-        packed = np.empty((ceil_div(len(rows), width), steps, width), word)
+        packed = np.empty((ceil_div(len(rows), width), steps, width), form.word)
         for first in range(0, len(packed), count):
             part = rule(rows[first * width : (first + count) * width])
             if missing := -len(part) % width:
                 part = np.pad(part, ((0, missing), (0, 0)))
             panels = part.reshape(-1, width, steps).swapaxes(1, 2)
-            packed[first : first + count] = self.format.arranged(panels, self.lanes)
+            packed[first : first + count] = form.arranged(panels, self.lanes)
         return packed
 
     def panel(self, weights: Sequence[Pointer], first: Int, skipped: Int = 0) -> NarrowPanel:
         """The panel that starts at channel `first`, without its first `skipped` channels."""
         words, *numbers = weights
-        types = zip(numbers, (FLOAT32, self.zero_type or FLOAT32), strict=False)
+        types = zip(numbers, (self.scale_format.word, self.zero_type or FLOAT32), strict=False)
         return NarrowPanel(
             self,
             words.to(self.format.word) + (first * self.words + skipped),
@@ -152,13 +164,13 @@ class NarrowPanel(NamedTuple):
     def scales(self, k: Int, vector: int) -> Val:
         if not self.numbers:
             return self.words.code.constant(1, FLOAT32, self.layout.lanes)
-        return self._numbers(0, k, vector)
+        return next(self.layout.scale_format.load(self._numbers(0, k, vector), self.layout.lanes))
 
     def zeros(self, k: Int, vector: int) -> Val:
         """The zero points, as float32."""
         if self.layout.zero_type is None:
             return self.words.code.constant(self.layout.zero, FLOAT32, self.layout.lanes)
-        stored = self._numbers(1, k, vector)
+        stored = self._numbers(1, k, vector).load(self.layout.lanes)
         return stored if stored.dtype == FLOAT32 else stored.to(INT32).to(FLOAT32)
 
     def centred(self, k: Int, vector: int) -> Iterator[Val]:
@@ -167,12 +179,16 @@ class NarrowPanel(NamedTuple):
         for at in self._words(k, vector):
             yield from (w - zeros for w in layout.format.load(at, layout.lanes))
 
-    def bytes(self, k: Int, vector: int) -> Iterator[Val]:
+    def bytes(self, k: Int, vector: int, prefetches: bool = False) -> Iterator[Val]:
         """The integers of a chunk, four to a lane, in the order of `IntegerFormat.load_bytes`."""
-        form = self.layout.format
+        layout, form = self.layout, self.layout.format
         assert isinstance(form, IntegerFormat)
+        if prefetches and not vector:
+            self._prefetch_numbers(k)
         for at in self._words(k, vector):
-            yield from form.load_bytes(at, self.layout.lanes)
+            if prefetches and not vector:
+                prefetch_range(at + _AHEAD // at.dtype.itemsize, layout.width, L1)
+            yield from form.load_bytes(at, layout.lanes)
 
     def decode(self, steps: Range, vectors: int, into: Pointer) -> None:
         """Writes the first vectors as float32, [step, channel], up to the end of a chunk."""
@@ -189,12 +205,21 @@ class NarrowPanel(NamedTuple):
 
     def prefetch_ahead(self, k: Int) -> None:
         """Asks for a later chunk, for a kernel that reads weights as they stream in."""
-        layout = self.layout
-        streams = [(next(self._words(k, 0)), layout.chunk // layout.format.per_word)]
-        if layout.blocks > 1:
-            streams += [(at + k // layout.block * layout.width, 1) for at in self.numbers]
-        for at, steps in streams:
-            prefetch_range(at + _AHEAD // at.dtype.itemsize, steps * layout.width, L1)
+        layout, at = self.layout, next(self._words(k, 0))
+        size = layout.chunk // layout.format.per_word * layout.width
+        prefetch_range(at + _AHEAD // at.dtype.itemsize, size, L1)
+        self._prefetch_numbers(k)
+
+    def prefetch_start(self) -> None:
+        """Asks for what `prefetch_ahead` will skip."""
+        prefetch_range(self.words, _AHEAD // self.words.dtype.itemsize, L1)
+        for at in self.numbers:
+            prefetch_range(at, min(self.layout.blocks, _NUMBERS_AHEAD) * self.layout.width, L1)
+
+    def _prefetch_numbers(self, k: Int) -> None:
+        for which in range(len(self.numbers)) if self.layout.blocks > 1 else ():
+            at = self._numbers(which, k, 0) + _NUMBERS_AHEAD * self.layout.width
+            prefetch_range(at, self.layout.width, L1)
 
     def prefetchers(self, span: Range, turns: Int) -> list[Prefetcher]:
         """They bring in these steps of the next panel, over so many turns of a loop."""
@@ -207,8 +232,7 @@ class NarrowPanel(NamedTuple):
         start = self.words + (k // per_word * layout.width + vector * layout.lanes)
         return (start + i * layout.width for i in range(layout.chunk // per_word))
 
-    def _numbers(self, which: int, k: Int, vector: int) -> Val:
+    def _numbers(self, which: int, k: Int, vector: int) -> Pointer:
         layout = self.layout
         block = k // layout.block if layout.blocks > 1 else 0
-        at = self.numbers[which] + (block * layout.width + vector * layout.lanes)
-        return at.load(layout.lanes)
+        return self.numbers[which] + (block * layout.width + vector * layout.lanes)

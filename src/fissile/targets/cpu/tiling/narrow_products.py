@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -58,7 +59,7 @@ class NarrowProduct(MatMulKernel):
         whole = layout.channels - layout.channels % layout.width
         if whole:
             stop, parts = minimum(span.stop, whole), vectors_of(layout.width, layout.lanes)
-            spacing = ceil_div(stop - span.start, count * layout.width) * layout.width
+            spacing = self._spacing(product, count)
             for offset in frame.code.loop(0, spacing, layout.width):
                 starts = [span.start + offset + i * spacing for i in range(count)]
                 firsts = [minimum(start, stop - layout.width) for start in starts]
@@ -71,18 +72,30 @@ class NarrowProduct(MatMulKernel):
             with frame.code.when(span.stop > whole):
                 yield [Stream(whole, parts, layout.panel(frame.weights, whole))]
 
+    def _prefetch_starts(self, frame: Frame, product: Matrices, count: int) -> None:
+        """Asks for the first weights of each sequence that `_side_by_side` will read."""
+        spacing = self._spacing(product, count)
+        for i in range(count):
+            self.layout.panel(frame.weights, product.span.start + i * spacing).prefetch_start()
+
+    def _spacing(self, product: Matrices, count: int) -> Int:
+        """The channels in each of `count` sequences of whole panels."""
+        layout, span = self.layout, product.span
+        stop = minimum(span.stop, layout.channels - layout.channels % layout.width)
+        return ceil_div(stop - span.start, count * layout.width) * layout.width
+
     def _sum_chunks(
         self, product: Matrices, streams: Sequence[Stream], run: tuple[Int, int]
-    ) -> Iterator[tuple[Int, int, NarrowPanel, Totals]]:
+    ) -> Iterator[tuple[Int, int, Totals]]:
         """Loops over the chunks of a tile, for the caller to add to the sums, and stores those.
 
-        It yields each chunk's first step and length, with a stream's panel and sums.
+        It yields each chunk's first step and length, with the sums of all the streams' vectors.
         """
         code, layout = streams[0].panel.words.code, self.layout
         totals = [self._totals(product, product.lines(*run, x.first), x.parts) for x in streams]
+        joined = [list(chain(*row)) for row in zip(*totals, strict=True)]
         for k, length in blocks(code, Range(0, layout.depth), layout.depth, layout.chunk):
-            for stream, sums in zip(streams, totals, strict=True):
-                yield k, length, stream.panel, sums
+            yield k, length, joined
         for stream, sums in zip(streams, totals, strict=True):
             with code.when(stream.counts):
                 for line, row in zip(product.lines(*run, stream.first), sums, strict=True):

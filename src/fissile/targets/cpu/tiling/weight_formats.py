@@ -16,6 +16,8 @@ import numpy as np
 from fissile.arithmetic import ceil_div
 from fissile.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 from fissile.targets.cpu.dsl import Pointer, Val, select
+from fissile.targets.cpu.dsl.control import opaque
+from fissile.targets.cpu.machine import Machine
 
 BF16 = np.dtype(np.uint16)
 """The NumPy type that holds the bits of a bfloat16."""
@@ -57,6 +59,10 @@ class WeightFormat:
         """The words of stored weights, whose rows fill whole words."""
         return rows.view(self.word)
 
+    def narrowed(self, floats: Array) -> Array:
+        """The words of float32 numbers, for a format of floats."""
+        return floats.astype(self.word, copy=False)
+
     def arranged(self, words: Array, lanes: int) -> Array:
         """Whole vectors of words, with their lanes in the order that `load` expects."""
         return words
@@ -66,10 +72,14 @@ class WeightFormat:
         yield at.load(lanes)
 
 
+def _widens_float16(machine: Machine) -> bool:
+    return machine.has("f16c") or machine.is_arm64
+
+
 class _Float16(WeightFormat):
     def load(self, at: Pointer, lanes: int) -> Iterator[Val]:
-        machine, stored = at.code.machine, at.load(lanes)
-        if machine.has("f16c") or machine.is_arm64:
+        stored = at.load(lanes)
+        if _widens_float16(at.code.machine):
             yield stored.to(FLOAT32)
             return
         bits = stored.bits_as(INT16).to(INT32)
@@ -82,6 +92,9 @@ class _Float16(WeightFormat):
 
 class _Bfloat16(WeightFormat):
     """The upper half of a float32."""
+
+    def narrowed(self, floats: Array) -> Array:
+        return rounded(floats)
 
     def arranged(self, words: Array, lanes: int) -> Array:
         vectors = words.reshape(-1, lanes)
@@ -118,10 +131,10 @@ class IntegerFormat(WeightFormat):
 
     def load_bytes(self, at: Pointer, lanes: int) -> Iterator[Val]:
         """One vector of words, as vectors of uint8: first the lowest field of every byte."""
-        words = at.load(lanes)
         mask = (2**self.bits - 1) * 0x01010101
         for shift in range(0, 8, self.bits):
-            yield (words >> shift & mask).bits_as(UINT8)
+            # On x86, a load that only a mask reads is part of that one instruction.
+            yield (opaque(at.reload(lanes) & mask << shift) >> shift).bits_as(UINT8)
 
 
 FORMATS = {
@@ -134,6 +147,23 @@ FORMATS = {
     )
 }
 BFLOAT16 = FORMATS["bfloat16"]
+
+
+def exact_format(floats: Array, machine: Machine) -> WeightFormat:
+    """The narrowest format that holds this float32 matrix exactly, and is quick to widen.
+
+    The scales of a model that was trained or stored in 16 bits mostly need no more.
+    """
+
+    def fits(form: WeightFormat, part: Array) -> bool:
+        if form is BFLOAT16:
+            return not np.bitwise_or.reduce(part.view(np.uint32), None) & 0xFFFF
+        with np.errstate(all="ignore"):
+            return np.array_equal(part.astype(form.word), part)
+
+    tried = [BFLOAT16, *[FORMATS["float16"]] * _widens_float16(machine)]
+    exact = (form for form in tried if fits(form, floats[:1]) and fits(form, floats))
+    return next(exact, FORMATS["float32"])
 
 
 def packed_bf16(weights: Array, lanes: int) -> Array:
