@@ -37,6 +37,9 @@ from fissile.targets.cpu.tiling.window import Planes, WindowAxis, as_planes, ima
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
+_NEAR, _FAR = 0.625, 2.5
+"""The sizes of scratch to choose from, as multiples of L2."""
+
 
 def _grid(code: Code, rows: Int, columns: Int) -> Iterator[tuple[Int, Int]]:
     return ((i, j) for i in code.loop(rows) for j in code.loop(columns))
@@ -64,7 +67,18 @@ def winograd(context: Context[Conv]) -> Iterator[Offer]:
         context.weight_type != FLOAT32
     ):  # A larger transform magnifies the errors of rounded weights.
         sizes = (2,)
-    yield from (_offer(context, size) for size in sizes)
+    for size in sizes:
+        yield (near := _offer(context, size, _NEAR))
+        # Each chunk reads all the weights. If it holds few tiles, one that outgrows L2 costs less.
+        enough = min(4 * context.machine.lanes, _tile_count(context, size)) * size**2
+        if near.pixels_per_pass < enough and near.weight_bytes > 1.5 * context.machine.l2:
+            far = _offer(context, size, _FAR)
+            if far.pixels_per_pass > near.pixels_per_pass:
+                yield replace(far, name=f"{far.name} wide")
+
+
+def _tile_count(context: Context[Conv], size: int) -> int:
+    return prod(ceil_div(typical(n), size) for n in context.result.shape[-2:])
 
 
 def _kept(planes: WindowAxis) -> int:
@@ -77,17 +91,18 @@ def _slots(planes: WindowAxis, stack: int) -> int:
     return planes.size + (stack - 1) * planes.stride
 
 
-def _offer(context: Context[Conv], size: int) -> Offer:
+def _offer(context: Context[Conv], size: int, share: float) -> Offer:
+    """Unless the weights stay in L2, a chunk's scratch takes about that `share` of it."""
     machine, (filters, depth) = context.machine, context.types[1].shape[:2]
-    (batch, _, *deep, height, width), lanes = map(typical, context.result.shape), machine.lanes
+    (batch, _, *deep), lanes = map(typical, context.result.shape[:-2]), machine.lanes
     planes = Planes.of(context.op, context.types[1].shape[2:]).inner
     count, terms = batch * prod(deep), planes.size * depth
-    tile_count, positions = ceil_div(height, size) * ceil_div(width, size), (size + 2) ** 2
+    tile_count, positions = _tile_count(context, size), (size + 2) ** 2
     # Weights that stay in L2 are cheap to read again, so a few tiles at a time are enough.
     resident = 4 * positions * terms * filters <= machine.l2 // 2
     stack = 1 if resident or not _kept(planes) else min(prod(deep), 4 if tile_count > 8 else 8)
     held = _slots(planes, stack) * depth + stack * 2 * lanes
-    room = machine.l2 * 5 // 8 // (4 * positions * held)
+    room = int(machine.l2 * share) // (4 * positions * held)
     most, summed = 12 if resident else max(room, 8), InnerAxis(terms, adjacent=depth)
     if context.fixed and (tile_count <= 4 * most or not resident):
         chunk = ceil_div(tile_count, ceil_div(tile_count, most))
