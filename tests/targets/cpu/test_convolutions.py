@@ -44,3 +44,20 @@ def test_winograd_rounds_little():
     assert offers_of(node_of(case), host())[0].name.startswith("winograd F(4,3)")
     exact = op.evaluate(*(array.astype("d") for array in case.arrays))
     assert np.std(compute(case, host()) - exact) < 1.5e-6 * np.std(exact)
+
+
+@pytest.mark.parametrize("memory", [None, "min", "40KiB"])
+@pytest.mark.parametrize(("height", "width"), [(7, 7), (14, 14), (9, 13), (30, 2), (11, 5)])
+def test_pointwise_tiles_run_on_from_one_short_row_to_the_next(height, width, memory):
+    rng, b = np.random.default_rng(0), Builder()
+
+    def conv(x, filters, size=1, **options):
+        shape = (filters, x.shape[1] // options.get("groups", 1), size, size)
+        return b.conv(x, rng.normal(size=shape) / 5, rng.normal(size=filters), **options)
+
+    x = conv(b.input("x", (2, 3, height, width)), 24)
+    wide = conv(b.relu(conv(x, 100)), 100, 3, padding=1, groups=100)
+    gate = b.input("gate", (1, 1, height, 1))
+    graph = b.build(b.concat([b.add(conv(wide, 24), x), b.mul(conv(x, 9), gate)], 1))
+    model, feeds = fissile.compile(graph, threads=2, memory=memory), feeds_for(graph)
+    assert_same_outputs(run_poisoned(model, feeds), interpret(graph, feeds))

@@ -22,7 +22,7 @@ from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.nests.shuffles import joined
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling.accumulators import Accumulators, Element
-from fissile.targets.cpu.tiling.conv_nest import ConvNest, FilterBlock, PixelRun
+from fissile.targets.cpu.tiling.conv_nest import SHORT_ROW, ConvNest, FilterBlock, PixelRun
 from fissile.targets.cpu.tiling.layer import ConvLayer
 from fissile.targets.cpu.tiling.loops import vectors_of
 from fissile.targets.cpu.tiling.prefetch import L1, Prefetcher, prefetch_range
@@ -58,6 +58,8 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
     # Widening weights takes a register. Inside a loop of planes, LLVM frees it by spilling sums.
     needs_spare = stored != FLOAT32 and layer.planes.size > 1
     room = replace(machine, registers=machine.registers - 1) if needs_spare else machine
+    if layer.kind == "pointwise" and columns.stride == 1 and context.fixed and width < SHORT_ROW:
+        width *= layer.height
     tile = choose_tile(room, filters, width if context.fixed else None, longest, inner)
     tile = replace(tile.summing(inner.steps), stored=stored)
     nest = layer.nest(tile, inner.steps // tile.k_lanes, tile.k_lanes)
@@ -68,7 +70,7 @@ def direct(context: Context[Convolution]) -> Iterator[Offer]:
     prefetches = is_constant and tile.pixels > 1
     nest = replace(nest, panels_outermost=outermost, prefetches_panels=prefetches)
 
-    products = tile.sum_cycles(machine, filters, width, inner)
+    products = tile.sum_cycles(machine, filters, width, inner) * layer.phase_width / width
     products *= rows.fraction_inside(typical(x.shape[-2]) if x.rank > 3 else 1)
     products *= prod(map(WindowAxis.fraction_inside, layer.planes.axes, map(typical, x.shape[2:])))
     if width <= tile.pixels and not (columns.transposed and columns.stride > 1):
@@ -135,7 +137,8 @@ class Direct(Kernel):
 
     def emit(self, frame: Frame) -> None:
         for images in as_planes(frame, self.epilogue.arity):
-            self._convolve(images)
+            for nest, part in self.nest.joined_rows(images):
+                replace(self, nest=nest)._convolve(part)
 
     def _convolve(self, frame: Frame) -> None:
         nest = self.nest

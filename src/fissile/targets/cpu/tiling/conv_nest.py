@@ -7,18 +7,23 @@ two loops, and finds and prefetches the panels. A kernel adds only the code of o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.types import INT32
-from fissile.targets.cpu.dsl import Code, Int, Pointer
-from fissile.targets.cpu.frame import Frame, Range
-from fissile.targets.cpu.tiling.loops import blocks, runs
+from fissile.targets.cpu.dsl import Code, Int, Pointer, known
+from fissile.targets.cpu.frame import Frame, Range, TensorView
+from fissile.targets.cpu.nests.nest import unwrapped
+from fissile.targets.cpu.tiling.loops import blocks, even_runs, run_lengths, runs
 from fissile.targets.cpu.tiling.prefetch import Prefetcher
 from fissile.targets.cpu.tiling.tile import RegisterTile
 from fissile.targets.cpu.tiling.window import Phase, Planes, WindowAxis, WindowRow, window_rows
 
+SHORT_ROW = 48
+"""In a row of fewer pixels, it shows that the last tiles are not full."""
+_MOST_LENGTHS = 3
+"""Each length of run is another copy of a tile's code."""
 _Pixels = TypeVar("_Pixels")
 
 
@@ -68,6 +73,8 @@ class ConvNest:
     panels_outermost: bool = False
     """Whether one panel serves all the pixels before the next is read, or the reverse."""
     prefetches_panels: bool = False
+    lengths: tuple[int, ...] = ()
+    """Those of the runs, where `joined_rows` has joined a number of rows that is not known."""
 
     @property
     def padded_channels(self) -> int:
@@ -89,6 +96,44 @@ class ConvNest:
         for plane_tap, row_tap, row in window_rows(frame, self.planes, self.rows, n, y):
             yield row_tap + plane_tap * self.rows.size, row
 
+    def joined_rows(self, frame: Frame) -> Iterator[tuple[ConvNest, Frame]]:
+        """Takes the short rows of a pointwise layer as one, so that tiles need not end with them.
+
+        Yields the nest and the frames to run. Where rows are not end to end, they stay as they are.
+        """
+        lengths = self._joined_lengths(frame)
+        if not 0 < len(lengths) <= _MOST_LENGTHS:
+            yield self, frame
+            return
+        width = frame.region[3].size
+        for part in unwrapped(frame):
+            batch, channels, (top, bottom), _ = part.region
+            region = (batch, channels, Range(0, 1), Range(top * width, bottom * width))
+            is_known = isinstance(bottom - top, int)
+            yield self if is_known else replace(self, lengths=lengths), replace(part, region=region)
+
+    def _joined_lengths(self, frame: Frame) -> tuple[int, ...]:
+        """The lengths of run that joined rows would take, or none if they cannot be joined."""
+        (height, width), longest = frame.output.shape[2:], self.tile.pixels
+        views = [frame.output, *filter(None, frame.views)]
+        if not (
+            self.rows == self.columns == WindowAxis()
+            and self.planes == Planes()
+            and isinstance(height, int)
+            and isinstance(width, int)
+            and height > 1
+            and width < SHORT_ROW
+            and width % longest
+            and known(frame.region[3].size, width)
+            and frame.weights
+            and all(_is_end_to_end(view, width) for view in views)
+        ):
+            return ()
+        is_whole = known(frame.region[2].size, height) and all(x.ring_axis is None for x in views)
+        counts = [height] if is_whole else range(1, height + 1)
+        found = {n for rows in counts for n in run_lengths(rows * width, longest)}
+        return tuple(sorted({longest, *found}, reverse=True))
+
     def each_group(self, frame: Frame) -> Iterator[Int]:
         """Loops over the groups in the region, which is cut only between them."""
         bounds = (0, 1) if self.groups == 1 else (c // self.filters for c in frame.region[1])
@@ -96,10 +141,14 @@ class ConvNest:
 
     def runs(self, code: Code, region: Sequence[Range], phase: Phase) -> Iterator[PixelRun]:
         """Loops over one phase of the region's pixels."""
-        batch, _, rows, columns = region
+        batch, rows, pixels = region[0], region[2], phase.pixels(region[3])
         for n in code.loop(*batch):
             for y in code.loop(*rows):
-                for x, length in runs(code, phase.pixels(columns), self.tile.pixels):
+                for x, length in (
+                    even_runs(code, pixels, self.lengths)
+                    if self.lengths
+                    else runs(code, pixels, self.tile.pixels)
+                ):
                     yield PixelRun(n, y, x, length, phase)
 
     def count_runs(self, region: Sequence[Range], phase: Phase) -> Int:
@@ -139,3 +188,9 @@ class ConvNest:
         if self.panels_outermost:
             return ((block, run) for block in filter_blocks() for run in pixels())
         return ((block, run) for run in pixels() for block in filter_blocks())
+
+
+def _is_end_to_end(view: TensorView, width: int) -> bool:
+    """Whether each row of an image starts where the one before it ends."""
+    down, across = view.strides[2:]
+    return isinstance(across, int) and known(down, width * across)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fissile.arithmetic import ceil_div
-from fissile.targets.cpu.dsl import Code, Int, minimum
+from fissile.targets.cpu.dsl import Code, Int, maximum, minimum
 from fissile.targets.cpu.frame import Range
 
 
@@ -30,6 +30,18 @@ def runs(code: Code, span: Range, longest: int) -> Iterator[tuple[Int, int]]:
         with code.repeat_while(lambda n=length: position.value + n <= stop):  # type: ignore[misc]
             yield position.value, length
             position.value += length
+
+
+def even_runs(code: Code, span: Range, lengths: Sequence[int]) -> Iterator[tuple[Int, int]]:
+    """As `runs`, for a size that arrives at run time. `lengths` has, longest first, the longest
+    that a run may be and all that `run_lengths` can give."""
+    start, left = span.start, ceil_div(span.size, lengths[0])
+    for length in lengths:
+        # There are as many of this length as leave each of the others one pixel less.
+        times = maximum(span.stop - start - left * (length - 1), 0)
+        end = start + times * length
+        yield from ((x, length) for x in code.loop(start, end, length))
+        start, left = end, left - times
 
 
 def pieces(code: Code, span: Range, size: int) -> Iterator[Range]:
