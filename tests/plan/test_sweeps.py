@@ -188,11 +188,13 @@ def test_a_long_skip_does_not_keep_its_concat_alive():
     assert least(through_concat=True) <= least(through_concat=False)
 
 
-def test_a_group_may_have_any_length():
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_group_may_have_any_length(heads):
     b, rng = fissile.Builder(), np.random.default_rng(0)
     x = first = convolved(b, rng, b.input("x", (1, 3, 2000, 2)), 4)
     weights = rng.normal(0, 0.3, (4, 4, 3, 1)).astype("f")
     for _ in range(66):
         x = b.tanh(b.conv(x, weights, padding=((1, 1), (0, 0))))
-    graph = b.build(convolved(b, rng, b.add(x, first), 1))
+    x = b.add(x, first)
+    graph = b.build({f"y{i}": convolved(b, rng, x, 1) for i in range(heads)})
     agreeing(graph, threads=1, memory=2000 * 2 * 4 * 4 // 2)

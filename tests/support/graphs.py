@@ -54,15 +54,40 @@ def random_swept_graph(seed, *, sides=True):
     return graph, feeds_for(graph, seed)
 
 
-def random_volume_graph(seed):
+def random_long_graph(seed):
+    """A chain of about 100 kernels with long skips, a norm at one end, and perhaps a side output.
+
+    The kernels are few in kind, so that they compile quickly.
+    """
+    rng, b = np.random.default_rng(seed), Builder()
+    layers, outputs = _Layers(b, rng), {}
+    image = b.input("image", (1, 3, between(rng, 130, 200), between(rng, 8, 12)))
+    x = layers.same_conv(image, 4)
+    x = first = layers.norm(x) if flip(rng) else x
+    kernels = [pick(rng, ((1, 1), (1, 3), (3, 1), (3, 3), (2, 1))) for _ in range(2)]
+    for _ in range(between(rng, 9, 12)):
+        start = x
+        for _ in range(between(rng, 7, 11)):
+            x = b.tanh(b.conv(x, layers.weights(4, 4, *pick(rng, kernels)) / 2, padding="same"))
+        x = b.add(x, pick(rng, (start, first)))
+        if flip(rng, 0.1):
+            outputs["side"] = x
+    x = b.add(x, first)
+    graph = b.build(outputs | {"output": layers.same_conv(layers.norm(x) if flip(rng) else x, 1)})
+    return graph, feeds_for(graph, seed)
+
+
+def random_volume_graph(seed, *, statistics=False):
     """A float graph with three spatial axes, and feeds for it."""
     rng, b = np.random.default_rng(seed), Builder()
     shape = (pick(rng, (1, 1, 2)), pick(rng, (1, 3, 8)), *(between(rng, 7, 15) for _ in range(3)))
     layers, outputs = _Layers(b, rng), {}
     x = layers.same_conv(b.input("volume", shape), layers.channels())
     for i in range(between(rng, 2, 3)):
+        if statistics and i == 0:
+            x = pick(rng, (layers.norm, layers.group_norm, layers.squeeze_excite))(x)
         x = pick(rng, _Layers.VOLUME_BLOCKS)(layers, x)
-        if flip(rng, 0.1):
+        if flip(rng, 0.4 if statistics else 0.1):
             outputs[f"side_{i}"] = x
     graph = b.build(outputs | {"output": layers.same_conv(x)})
     return graph, feeds_for(graph, seed)

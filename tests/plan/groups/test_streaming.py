@@ -1,14 +1,20 @@
 """Whatever the planner chooses, the answer is that of the whole graph."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import fissile
 from fissile.ir.interpret import interpret
+from fissile.ops.blocks import BlockReduce
+from fissile.ops.elementwise import core_of
+from fissile.ops.reduce import Reduction
+from fissile.plan.groups.config import USUAL_STAGES
 from fissile.plan.groups.fusion import Fusion
 from fissile.plan.planner import Planner
+from fissile.plan.timeline.join import Join
 from fissile.targets.offer import BATCH, COLUMNS
 from tests.support.answers import assert_same_outputs
 from tests.support.files import IS_EXHAUSTIVE
@@ -16,6 +22,7 @@ from tests.support.graphs import (
     feeds_for,
     random_graph,
     random_integer_graph,
+    random_long_graph,
     random_swept_graph,
     random_volume_graph,
 )
@@ -45,14 +52,18 @@ def test_least_memory_keeps_the_answer(seed):
     assert least.report.arena_bytes <= usual.report.arena_bytes
 
 
-def randomise_costs(seed, monkeypatch):
-    """Random costs reach the bands, strips and thread counts that the real ones seldom choose."""
+def randomise_costs(seed, monkeypatch, per_group=0):
+    """Random costs reach the bands, strips and thread counts that the real ones seldom choose.
+
+    A cost `per_group` favours long groups.
+    """
     rng, real = np.random.default_rng(seed), Fusion.groups_ending_at
 
     def at_random(*arguments):
         for candidates in real(*arguments):
             possible = np.isfinite(candidates.cycles)
-            yield replace(candidates, cycles=np.where(possible, rng.random(len(possible)), np.inf))
+            cycles = per_group + rng.random(len(possible))
+            yield replace(candidates, cycles=np.where(possible, cycles, np.inf))
 
     monkeypatch.setattr(Fusion, "groups_ending_at", at_random)
 
@@ -64,19 +75,59 @@ def test_any_grouping_keeps_the_answer(seed, monkeypatch):
     assert_right(graph, memory="1GiB", threads=1 + seed % 3)
 
 
-@pytest.mark.parametrize("seed", range(4, 8))
-def test_any_sweeps_or_spills_keep_the_answer(seed, monkeypatch, tmp_path):
+GENERATORS = {
+    "image": random_swept_graph,
+    "chain": random_long_graph,
+    "volume": partial(random_volume_graph, statistics=True),
+}
+
+
+def mechanisms_in(program):
+    """Those that the plan really uses."""
+    fused = [group.stages for group in program.groups if len(group.stages) > 1]
+    ops = [core_of(stage.node.op) for stages in fused for stage in stages]
+    found = {
+        "norm": any(isinstance(x, BlockReduce) and x.kind is Reduction.SUM_SQUARES for x in ops),
+        "outputs": len(program.outputs) > 1,
+        "join": any(isinstance(op, Join) for op in ops),
+        "long": any(len(stages) > USUAL_STAGES + 16 for stages in fused),
+        "volume": any(stages[-1].node.output.rank == 5 for stages in fused),
+        "sweeps": any("computed again" in stage.reason for stage in program.stages),
+        "spill": program.spill_bytes > 0,
+    }
+    return {name for name, is_used in found.items() if is_used}
+
+
+def cut_at_random(kind, seed, spill, monkeypatch):
+    """Runs a random graph in random sweeps, or with all tensors of some size spilled."""
+
     def one_search(planner, budget):
         if spill:
             return [[planner._spilling(1024)]]
         count = len(planner._sweeps)
         return [[planner._sweeping(seed // 4 % count)] if count else planner._plain]
 
-    spill = tmp_path if seed % 4 == 3 else None
-    randomise_costs(seed, monkeypatch)
+    randomise_costs(seed, monkeypatch, per_group=kind == "chain")
     monkeypatch.setattr(Planner, "_searches", one_search)
-    graph, _ = random_swept_graph(seed)
-    assert_right(graph, memory="1GiB", threads=1 + seed % 3, spill=spill)
+    graph, _ = GENERATORS[kind](seed)
+    model = assert_right(graph, memory="1GiB", threads=1 + seed % 3, spill=spill)
+    return mechanisms_in(program_of(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed", "mechanisms"),
+    [
+        ("image", 1, "norm outputs spill"),
+        ("image", 4, "norm outputs join sweeps"),
+        ("chain", 0, "norm outputs join long"),
+        ("chain", 3, "norm outputs spill"),
+        ("volume", 5, "volume norm outputs spill"),
+        ("volume", 6, "volume norm join sweeps"),
+    ],
+)
+def test_any_sweeps_or_spills_keep_the_answer(kind, seed, mechanisms, monkeypatch, tmp_path):
+    spill = tmp_path if "spill" in mechanisms else None
+    assert cut_at_random(kind, seed, spill, monkeypatch) >= set(mechanisms.split())
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -79,6 +79,10 @@ def _streams(scheduled: ScheduledNode) -> bool:
     return scheduled.placement is None or scheduled.placement.target == CPU
 
 
+def pulls_parts(scheduled: ScheduledNode) -> bool:
+    """Whether the node runs no kernel, and can still end a group."""
+    return isinstance(scheduled.node.op, Concat | Join) and scheduled.node.output.type.size != 0
+
+
 def _can_be_sink(scheduled: ScheduledNode) -> bool:
-    pulls = isinstance(scheduled.node.op, Concat | Join) and scheduled.node.output.type.size != 0
-    return pulls or (scheduled.placement is not None and _streams(scheduled))
+    return pulls_parts(scheduled) or (scheduled.placement is not None and _streams(scheduled))

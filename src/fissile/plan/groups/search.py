@@ -14,7 +14,7 @@ from fissile.plan.groups.alone import KnownCuts, alone
 from fissile.plan.groups.candidates import Candidates
 from fissile.plan.groups.config import USUAL_STAGES
 from fissile.plan.groups.cost import Resources
-from fissile.plan.groups.fusion import Fusion
+from fissile.plan.groups.fusion import Fusion, pulls_parts
 from fissile.plan.groups.packing import Grouping, pack_grouping
 from fissile.plan.timeline.schedule import Schedule
 
@@ -84,7 +84,7 @@ class _Listing:
 
     def __init__(self, schedule: Schedule, resources: Resources, budgeted: bool) -> None:
         whole = [Block(aligned(b.arena_bytes), b.first, b.last) for b in schedule.distinct_buffers]
-        self._live, self._budgeted = loads(whole), budgeted
+        self._nodes, self._live, self._budgeted = schedule.nodes, loads(whole), budgeted
         self._left = list(self._live)
         """The bytes that outlive each node."""
         for block in whole:
@@ -102,7 +102,10 @@ class _Listing:
 
     def _list(self, last: int) -> list[Candidates]:
         """A group may have any length if it leaves less behind than stopping earlier would."""
-        earlier = self._left[max(last - USUAL_STAGES, 0) : last]
-        is_unbounded = self._budgeted and self._left[last] < min(earlier, default=0)
+        left, earlier = self._left[last], self._left[max(last - USUAL_STAGES, 0) : last]
+        # The last part of a concat or a join leaves as little, but cannot pull the others.
+        while pulls_parts(self._nodes[last]) and earlier and earlier[-1] == left:
+            earlier.pop()
+        is_unbounded = self._budgeted and left < min(earlier, default=0)
         longest = last + 1 if is_unbounded else USUAL_STAGES
         return list(self._fusion.groups_ending_at(last, self._live[last], longest))
