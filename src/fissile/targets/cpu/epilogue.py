@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from fissile.ops.expression import Expr, Fn
 from fissile.targets.cpu.dsl import Int, Pointer, Val, known
 from fissile.targets.cpu.frame import Frame, TensorView
-from fissile.targets.cpu.functions.lowering import lower
+from fissile.targets.cpu.functions.lowering import is_long_chain, lower
+from fissile.targets.cpu.nests.shuffles import side_by_side
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,17 @@ class Epilogue:
     def at(self, frame: Frame, *indices: Int) -> Cursor:
         views = self.views(frame)
         return Cursor(self.body, views, [view.at(*indices) for view in views])
+
+    def vectors(
+        self, sums: Sequence[Val], parts: Sequence[tuple[Int, Int]]
+    ) -> list[tuple[Val, tuple[Int, Int]]]:
+        """Pairs consecutive vectors with their offsets and counts, joined where that is quicker."""
+        is_full = all(known(count, sums[0].lanes) for _, count in parts)
+        if self.body is not None and is_full and is_long_chain(self.body):
+            wide = side_by_side(sums)
+            size = wide[0].lanes // sums[0].lanes
+            return [(x, (parts[i * size][0], x.lanes)) for i, x in enumerate(wide)]
+        return list(zip(sums, parts, strict=True))
 
     def without_bias(self, frame: Frame, axis: int) -> tuple[Epilogue, TensorView | None]:
         """Splits off a first step that adds a vector along `axis`, for the sums to start from."""

@@ -22,25 +22,26 @@ def _chebyshev_points(low: float, high: float, count: int) -> Array:
 
 @cache
 def polynomial(
-    function: Callable[[float], float], low: float, high: float, degree: int
+    function: Callable[[float], float], low: float, high: float, degree: int, slack: float = 0
 ) -> Coefficients:
-    """The polynomial of this degree with nearly the least relative error.
+    """The polynomial of this degree with nearly the least relative error, over `value ** slack`.
 
     If the range holds 0, the value there is exact. `function` is never asked for it: it must be 1.
     """
     x = _chebyshev_points(low, high, _POINTS)
     y = np.array([function(point) for point in x.tolist()])
+    scale = np.abs(y) ** (1 + slack)
     pinned = int(low <= 0 <= high)
     powers = np.vander(x, degree + 1, increasing=True)
     terms = powers[:, pinned:]
     sizes, emphasis = np.abs(terms).max(axis=0), np.ones(_POINTS)
     # Lawson's iteration: least squares, with ever more weight on the points that fit worst.
     for _ in range(_ROUNDS):
-        weights = np.sqrt(emphasis) / np.abs(y)
+        weights = np.sqrt(emphasis) / scale
         system = terms / sizes * weights[:, None]
         found = (np.linalg.lstsq(system, (y - pinned) * weights, rcond=None)[0] / sizes).tolist()
         fitted = [1.0] * pinned + found
-        emphasis *= np.abs(powers @ fitted / y - 1) + 1e-17
+        emphasis *= np.abs(powers @ fitted - y) / scale + 1e-17
         emphasis /= emphasis.max()
     return tuple(fitted)
 

@@ -177,6 +177,7 @@ _FLOATS: Rules = _DOUBLES | {
     Fn.ATANH: maths.atanh,
 }
 
+_ONE_PLUS: Rules = {Fn.ERF: maths.one_plus_erf, Fn.TANH: maths.one_plus_tanh}
 _SOFT_ROUNDINGS = {"float16": maths.round_to_float16, "bfloat16": maths.round_to_bfloat16}
 
 _CYCLES = {
@@ -206,6 +207,15 @@ def _is_round_trip(node: Expr) -> bool:
     return is_half and narrow.operands[0].dtype == FLOAT32
 
 
+def _raised_by_one(node: Expr) -> Expr | None:
+    """The function to which this node adds 1, if their sum has a quicker form than it has."""
+    if node.fn is Fn.ADD and node.dtype == FLOAT32:
+        for function, other in (node.operands, node.operands[::-1]):
+            if function.fn in _ONE_PLUS and _number(other) == 1:
+                return function
+    return None
+
+
 def _steps(body: Expr, machine: Machine) -> list[Expr]:
     """The nodes to lower. A round trip or a store through a type that the machine lacks is one."""
     has_float16 = machine.is_arm64 or machine.has("f16c")
@@ -213,6 +223,8 @@ def _steps(body: Expr, machine: Machine) -> list[Expr]:
     for node in reversed(list(body.walk())):
         if node in needed and (store := SoftStore.match(node, machine)):
             needed.update((store.x, store.factor))
+        elif node in needed and (function := _raised_by_one(node)) is not None:
+            needed.update(function.operands)
         elif node in needed:
             is_soft = _is_round_trip(node) and not (
                 has_float16 and node.operands[0].dtype == FLOAT16
@@ -250,6 +262,13 @@ def expression_cycles(body: Expr) -> float:
     )
 
 
+@lru_cache(maxsize=1024)
+def is_long_chain(body: Expr) -> bool:
+    """Whether this is float32 arithmetic with a polynomial, whose steps wait for one another."""
+    is_float = all(node.dtype in (FLOAT32, BOOL) for node in body.walk())
+    return is_float and any(node.fn in (Fn.EXP, Fn.SIGMOID, *_ONE_PLUS) for node in body.walk())
+
+
 def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) -> Val:
     """Emits the expression. `argument` is called once for each argument that `body` uses."""
     known: dict[Expr, Val] = {}
@@ -261,6 +280,8 @@ def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) ->
             known[node] = code.constant(node.value, node.dtype, lanes)
         elif store := SoftStore.match(node, code.machine):
             known[node] = store.emit(known[store.x], known[store.factor]).to(node.dtype)
+        elif (function := _raised_by_one(node)) is not None:
+            known[node] = _ONE_PLUS[function.fn](known[function.operands[0]])
         elif (narrow := node.operands[0]) not in known:
             known[node] = _SOFT_ROUNDINGS[narrow.dtype.name](known[narrow.operands[0]])
         else:

@@ -249,10 +249,7 @@ def _log2_erfc(x: float) -> float:
 
 
 def _levelling(x: Val, over: Coefficients, knee: float, shortfall: Val) -> Val:
-    """x * over(x * x) up to the knee, and then 1 - shortfall.
-
-    GELU adds 1 to a value near -1, which only an accurate shortfall survives.
-    """
+    """x * over(x * x) up to the knee, and then 1 - shortfall, which keeps the tails accurate."""
     size = absolute(x)
     return with_sign(select(size < knee, size * _horner(x * x, over), 1 - shortfall), x)
 
@@ -283,6 +280,25 @@ def erf(x: Val) -> Val:
         for row in _erf_pieces()
     ]
     return with_sign(_horner(size, coefficients), x)
+
+
+def _erfc_root(x: float) -> float:
+    return math.pow(math.erfc(x), -1 / 32)
+
+
+def one_plus_erf(x: Val) -> Val:
+    """1 + erf(x), as in GELU. The sum hides erf's relative error near 0, so one formula serves."""
+    if _has_avx512(x) and x.lanes == 16:
+        return erf(x) + 1
+    inverse = _horner(absolute(x), polynomial(_erfc_root, 0, 4, 5, slack=24))
+    for _ in range(5):
+        inverse *= inverse
+    return with_sign(1 - 1 / inverse, x) + 1
+
+
+def one_plus_tanh(x: Val) -> Val:
+    """1 + tanh(x), as in GELU's approximation."""
+    return sigmoid(x + x) * 2
 
 
 # Angles

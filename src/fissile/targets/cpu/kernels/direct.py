@@ -247,7 +247,7 @@ class Direct(Kernel):
                     rows = (panel + (step * per_step + tap * per_tap) * sums.width for tap in taps)
                     sums.step(elements, [sums.row(start) for start in rows])
         for i in range(length):
-            for total, (c, count) in zip(sums.results(i), parts, strict=True):
+            for total, (c, count) in epilogue.vectors(sums.results(i), parts):
                 cursor.store(total, 1, count, {1: c, 3: i * phase.period})
 
 

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
+from fissile.arithmetic import ceil_div
 from fissile.ir.types import INT32, DType
 from fissile.targets.cpu.dsl import Val
 from fissile.targets.cpu.machine import Machine
+
+_MOST_CHAINS = 4
 
 
 def next_power_of_two(count: int) -> int:
@@ -24,6 +27,20 @@ def joined(vectors: Sequence[Val]) -> Val:
         pairs = zip(level[::2], level[1::2], strict=True)
         level = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
     return level[0]
+
+
+def side_by_side(vectors: Sequence[Val]) -> list[Val]:
+    """Joins a few vectors at a time. LLVM parts them again, with their instructions interleaved.
+
+    Written one after another, long chains of arithmetic fill the processor's queue with steps that
+    wait. With AVX-512 they are short, and their intrinsics take single vectors.
+    """
+    machine, lanes = vectors[0].code.machine, vectors[0].lanes
+    if not machine.is_x86 or machine.has_masks:
+        return list(vectors)
+    size = ceil_div(len(vectors), ceil_div(len(vectors), _MOST_CHAINS))
+    groups = (vectors[i : i + size] for i in range(0, len(vectors), size))
+    return [part_of(joined(group), 0, len(group) * lanes) for group in groups]
 
 
 def part_of(x: Val, first: int, lanes: int) -> Val:

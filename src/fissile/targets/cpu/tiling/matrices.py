@@ -60,7 +60,7 @@ class Matrices:
 
     def store(self, line: Sequence[Pointer], sums: Sequence[Val], parts: Parts) -> None:
         """Stores the vectors of a line through the epilogue."""
-        for total, (first, filled) in zip(sums, parts, strict=True):
+        for total, (first, filled) in self.epilogue.vectors(sums, parts):
             at = moved(line, self.columns, first)
             finish(self.epilogue, total, at, self.columns.strides, filled)
 
