@@ -72,6 +72,17 @@ def test_activations_are_accurate_in_the_tail_that_gelu_cancels(name):
         check(apply(name, "f", 1), [np.linspace(-9, -2.5, 4001, dtype="f")], machine, 4e-7)
 
 
+@pytest.mark.parametrize("name", ["TANH", "ERF"])
+def test_one_plus_an_activation_is_accurate_and_levels_off(name):
+    body = apply(name, "f", 1) + 1
+    for machine in MACHINES:
+        check(
+            body, [np.append(edges("f"), np.linspace(-9, 9, 9001, dtype="f"))], machine, 5e-6, 5e-7
+        )
+        check(body, [np.linspace(-9, -2.5, 4001, dtype="f")], machine, 1e-6, 2e-7)
+        check(body, [np.array([-np.inf, -3e38, -200, 0, 200, np.inf], "f")], machine)
+
+
 def test_powers():
     rng = np.random.default_rng(0)
     spread = [np.exp(rng.uniform(-9, 9, 5000)).astype("f"), rng.uniform(-12, 12, 5000).astype("f")]

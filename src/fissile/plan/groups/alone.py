@@ -20,7 +20,7 @@ from fissile.plan.groups.cost import Resources
 from fissile.plan.timeline.schedule import ROLES, Schedule, ScheduledNode
 from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, VOLUME, Offer
 
-LONGEST_CALL = 3e7
+LONGEST_CALL = 1e8
 """The most cycles in one kernel call, since a run can be stopped only between calls."""
 
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-import numpy as np
-
 from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.size import typical
 from fissile.ir.types import FLOAT32, Array, Shape, dense_strides
@@ -23,12 +21,19 @@ from fissile.targets.cpu.nests.transpose import load_block, row_blocks
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling.layer import matrix_axes
 from fissile.targets.cpu.tiling.loops import blocks, vectors_of
-from fissile.targets.cpu.tiling.matrices import RIGHT, MatMulKernel, Matrices, Panel
+from fissile.targets.cpu.tiling.matrices import (
+    RIGHT,
+    MatMulKernel,
+    Matrices,
+    Panel,
+    choose_product_tile,
+    k_block_of,
+    pack_k_blocks,
+)
 from fissile.targets.cpu.tiling.prefetch import Prefetcher
-from fissile.targets.cpu.tiling.tile import RegisterTile, choose_tile, pack_panels
+from fissile.targets.cpu.tiling.tile import RegisterTile
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
-from fissile.targets.summation import CARRY_EVERY
 
 _ONE_ROW_VECTORS = 8
 """How many vectors of sums a single row keeps, to hide the latency of its multiply-adds."""
@@ -50,10 +55,7 @@ def _rows(context: Context[MatMul]) -> int:
 
 
 def _choose_tile(context: Context[MatMul], width: int, rows: int | None) -> RegisterTile:
-    machine = context.machine
-    # Each row is a stream from memory of its own, so a tile is tall only if it cannot be wide.
-    tallest = min(max(24 // ceil_div(width, machine.lanes), 6), 12)
-    return choose_tile(machine, width, rows, tallest).summing(context.types[1].shape[-2])
+    return choose_product_tile(context.machine, width, rows).summing(context.types[1].shape[-2])
 
 
 def _offer(context: Context[MatMul], code: MatMulKernel) -> Offer:
@@ -94,21 +96,17 @@ def _packed(context: Context[MatMul]) -> Offer:
     tile = _choose_tile(context, columns, None if shares_panels else rows)
     tile = replace(tile, stored=context.weight_type)
 
-    # A panel and the next must stay in L2 beside the rows. Partial sums wait in the output.
+    # Partial sums wait in the output.
     k_block = depth
     rereads = rows is None or rows > tile.pixels or shares_panels
     if context.result.dtype == FLOAT32 and rereads and not machine.is_microcontroller:
-        k_block = ceil_div(depth, ceil_div(4 * depth * tile.channels, machine.l2 // 5))
-        # Adding a K block's sums to the output rounds once, so there must not be too many blocks.
-        k_block = max(k_block, ceil_div(depth, CARRY_EVERY))
+        k_block = k_block_of(depth, tile, machine)
     row_block = 0
     if is_large and not machine.is_microcontroller:
         row_block = max(machine.l2 // 2 // (4 * k_block), _LEAST_ROW_BLOCK)
 
     def pack(weights: Array) -> Array:
-        starts = range(0, depth, k_block)
-        parts = [pack_panels(weights[..., k : k + k_block, :], tile) for k in starts]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+        return pack_k_blocks(weights, tile, k_block)
 
     running = tile
     if shares_panels:

@@ -50,6 +50,15 @@ def pieces(code: Code, span: Range, size: int) -> Iterator[Range]:
         yield Range(start, start + 1 if size == 1 else minimum(start + size, span.stop))
 
 
+def even_pieces(code: Code, total: Int, most: int, multiple: int) -> Iterator[Range]:
+    """Loops over `total` in nearly equal pieces of whole multiples, of up to about `most`."""
+    if isinstance(total, int) and total <= most:
+        yield Range(0, total)
+        return
+    size = ceil_div(ceil_div(total, ceil_div(total, most)), multiple) * multiple
+    yield from (Range(start, minimum(start + size, total)) for start in code.loop(0, total, size))
+
+
 def blocks(code: Code, span: Range, total: int, size: int) -> Iterator[tuple[Int, int]]:
     """Loops over a span of `total` channels in blocks. Only the very last may be short."""
     whole = total - total % size

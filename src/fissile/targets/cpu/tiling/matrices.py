@@ -6,10 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from fissile.arithmetic import ceil_div
-from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, known, minimum
+from fissile.ir.types import Array
+from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, known
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Range, TensorView
+from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.nests.nest import (
     Axis,
     axes_of,
@@ -22,10 +26,11 @@ from fissile.targets.cpu.nests.nest import (
     walk,
 )
 from fissile.targets.cpu.tiling.accumulators import Accumulators, one_each
-from fissile.targets.cpu.tiling.loops import runs
+from fissile.targets.cpu.tiling.loops import even_pieces, runs
 from fissile.targets.cpu.tiling.prefetch import Prefetcher
-from fissile.targets.cpu.tiling.tile import RegisterTile
+from fissile.targets.cpu.tiling.tile import RegisterTile, choose_tile, pack_panels
 from fissile.targets.cpu.tiling.weight_formats import load_weights
+from fissile.targets.summation import CARRY_EVERY
 
 LEFT, RIGHT, BIAS = -3, -2, -1
 """The positions of these operands in the loop nest, after those of `Epilogue.views`."""
@@ -33,6 +38,25 @@ Parts: TypeAlias = Sequence[tuple[Int, Int]]
 """The first column of each vector in a panel, and how many of its lanes count."""
 _STREAMS = 8
 """A single row reads a long panel as this many sequences side by side."""
+
+
+def choose_product_tile(machine: Machine, width: int, rows: int | None) -> RegisterTile:
+    """As `choose_tile`. Each row is a stream from memory, so a tile is tall only if not wide."""
+    return choose_tile(machine, width, rows, min(max(24 // ceil_div(width, machine.lanes), 6), 12))
+
+
+def k_block_of(depth: int, tile: RegisterTile, machine: Machine) -> int:
+    """The steps in a K block. Its panel and the next must stay in L2 beside the rows."""
+    k_block = ceil_div(depth, ceil_div(4 * depth * tile.channels, machine.l2 // 5))
+    # Adding a K block's sums to the output rounds once, so there must not be too many blocks.
+    return max(k_block, ceil_div(depth, CARRY_EVERY))
+
+
+def pack_k_blocks(matrix: Array, tile: RegisterTile, k_block: int) -> Array:
+    """As `pack_panels`, for one K block after another."""
+    starts = range(0, matrix.shape[-2], k_block)
+    parts = [pack_panels(matrix[..., k : k + k_block, :], tile) for k in starts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 
 @dataclass(frozen=True)
@@ -129,14 +153,11 @@ class MatMulKernel(Kernel):
     def _row_blocks(self, product: Matrices, most: int) -> Iterator[Matrices]:
         """Loops over nearly equal blocks of whole tiles, of up to about `most` rows; 0 for all."""
         rows, code = product.rows, product.pointers[0].code
-        if not most or (isinstance(rows.size, int) and rows.size <= most):
-            yield product
-            return
-        even = ceil_div(rows.size, ceil_div(rows.size, most))
-        size = ceil_div(even, self.tile.pixels) * self.tile.pixels
-        for first in code.loop(0, rows.size, size):
-            block = Axis(minimum(rows.size - first, size), rows.strides)
-            yield replace(product, pointers=moved(product.pointers, rows, first), rows=block)
+        for piece in (
+            even_pieces(code, rows.size, most, self.tile.pixels) if most else [Range(0, rows.size)]
+        ):
+            pointers = moved(product.pointers, rows, piece.start)
+            yield replace(product, pointers=pointers, rows=Axis(piece.size, rows.strides))
 
     def _runs(self, product: Matrices) -> Iterator[tuple[Int, int]]:
         return runs(product.pointers[0].code, Range(0, product.rows.size), self.tile.pixels)
