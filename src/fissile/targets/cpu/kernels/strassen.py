@@ -57,7 +57,7 @@ def strassen(context: Context[MatMul | Conv]) -> Iterator[Offer]:
     shape = BlockShape(round_up(ceil_div(most, 2), tile.pixels), k_block // 2, tile)
 
     def matrix(weights: Array) -> Array:
-        return layer.arranged(weights)[0].transpose(2, 3, 1, 0).reshape(depth, filters)
+        return layer.arranged(weights).transpose(0, 3, 4, 2, 1).reshape(depth, filters)
 
     form, size = (
         (layer.kind, context.types[1].shape, tile.vectors, tile.lanes, k_block),
@@ -176,8 +176,8 @@ class Strassen(Kernel):
         for is_last in code.either(k + 2 * self.shape.half >= depth):
             epilogue = self.epilogue if is_last else Epilogue(None, len(frame.views))
             cursor = epilogue.at(frame, *at)
-            for value, (c, count) in epilogue.vectors([total.value for total in totals], parts):
-                cursor.store(value, 1, count, {1: c})
+            for value, (first, count) in epilogue.vectors([total.value for total in totals], parts):
+                cursor.store(value, 1, count, {1: first})
 
 
 def _pixels(frame: Frame, block: Range) -> Iterator[tuple[Val, Int, Int, Int]]:

@@ -140,9 +140,8 @@ class BlockProduct:
         for number in code.loop(select(all_take_eight, len(_SEVEN), 0), last):
             fields = (code.index(table[number * width + i]) for i in range(width))
             to, start, left, right, ahead, *formed = fields
-            difference = _Difference(
-                *(self._b(panels, x) for x in formed), formed[0] > 0, self._b_size
-            )
+            buffer, plus, minus = (self._b(panels, block) for block in formed)
+            difference = _Difference(buffer, plus, minus, formed[0] > 0, self._b_size)
             turns = self._tiles * (self._half // _UNROLLED)
             prefetcher = Prefetcher(panels + ahead * self._b_size, self._b_size, turns)
             for pair in code.loop(0, self._pairs, tile.pixels):
