@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fissile.ir.op import Op
-from fissile.ir.types import FLOAT32, INT32, INT64, Array
+from fissile.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array
 from fissile.ops.expression import Expr, Fn, argument
 from fissile.targets.cpu.dsl import Code, Int, Val, known
 from fissile.targets.cpu.epilogue import Cursor
@@ -240,9 +240,12 @@ def _reach(bias: Array, weights: Callable[[], Array]) -> Array:
 
 
 def _scaled(steps: Expr) -> Sequence[Expr] | None:
-    """The operands of a scaling: its input, then a multiplier and shift or the float32 numbers."""
+    """The operands of a scaling: its input, then a multiplier and shift or the float numbers."""
     if steps.fn is Fn.RESCALE:
         return steps.operands
+    if steps.fn is Fn.ROUND_AWAY and steps.dtype == FLOAT64 and steps.operands[0].fn is Fn.MUL:
+        real, factor = steps.operands[0].operands
+        return (real.operands[0], factor) if real.fn is Fn.CAST else None
     if steps.fn is Fn.ROUND and steps.dtype == FLOAT32 and steps.operands[0].fn is Fn.MUL:
         real, factor = steps.operands[0].operands
         if real.fn is Fn.CAST:

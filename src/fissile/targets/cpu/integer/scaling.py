@@ -21,6 +21,8 @@ from fissile.targets.cpu.machine import Machine
 _NEAREST, _DOWN = 8, 9
 """AVX-512's rounding modes."""
 _GRID = 2.0**-23
+_UNDER_HALF = 0.5 - 2.0**-54
+"""Adding this and truncating rounds halves away from zero. With 0.5, the float below would too."""
 
 
 class Scaling(Enum):
@@ -38,9 +40,17 @@ class Scaling(Enum):
     """
     FLOAT = auto()
     """ONNX's: one float32 factor, and a bias too if that is added as a float."""
+    DOUBLE = auto()
+    """That of TFLite's fully connected layer: the low and the high word of a float64 factor."""
 
 
-SCALING_CYCLES = {Scaling.FIXED: 8, Scaling.FIXED_DOWN: 4, Scaling.FLOORED: 2, Scaling.FLOAT: 1.5}
+SCALING_CYCLES = {
+    Scaling.FIXED: 8,
+    Scaling.FIXED_DOWN: 4,
+    Scaling.FLOORED: 2,
+    Scaling.FLOAT: 1.5,
+    Scaling.DOUBLE: 7,
+}
 
 
 def scaled_sums(scaling: Scaling, x: Val, numbers: Sequence[Val], signed: bool) -> Val:
@@ -49,6 +59,12 @@ def scaled_sums(scaling: Scaling, x: Val, numbers: Sequence[Val], signed: bool) 
         return rescale(x, *numbers).intrinsic("smin", 2**30).intrinsic("smax", -(2**30))
     if scaling is Scaling.FIXED_DOWN:
         return rescale_down(x, numbers[0], numbers[1], signed)
+    if scaling is Scaling.DOUBLE:
+        words = numbers[0].shuffle(
+            [i // 2 + i % 2 * x.lanes for i in range(2 * x.lanes)], numbers[1]
+        )
+        product = x.to(FLOAT64) * words.bits_as(FLOAT64)
+        return (product + maths.with_sign(product.like(_UNDER_HALF), product)).to(INT32)
     if scaling is Scaling.FLOAT and len(numbers) == 1 and not x.code.machine.has_fpu:
         return rounded_product(x, numbers[0].bits_as(FLOAT32), halves_away=False)
     real, factors = x.to(FLOAT32), [number.bits_as(FLOAT32) for number in numbers]
@@ -108,6 +124,10 @@ def choose_scaling(
         largest = (2**31 + sum(np.abs(bias) for bias in values[1:])) * np.abs(values[0])
         fits = (largest <= 0.99 * 2**31).all()
         return (Scaling.FLOAT, [np.array(row) for row in values]) if fits else None
+    if values[0].dtype == FLOAT64:
+        words = np.array(values[0]).view(INT32)
+        fits = (np.abs(values[0]) <= 0.99).all() and not machine.is_bare_metal
+        return (Scaling.DOUBLE, [words[::2].copy(), words[1::2].copy()]) if fits else None
     multiplier, shift = (np.array(row) for row in values)
     shift[multiplier == 0] = -1
     if (multiplier >= 0).all():
