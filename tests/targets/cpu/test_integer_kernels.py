@@ -69,6 +69,10 @@ def requantised(rng, inner, axis):
         apart = argument(0, "int32").cast("float32") + argument(1, "int32").cast("float32")
         steps = call(Fn.ROUND, pick(rng, (total.cast("float32"), apart)) * argument(2, "float32"))
     elif flip(rng, 0.25):
+        # Powers of two give exact halves.
+        extras.append(2 ** np.round(np.log2(factors)) if flip(rng) else factors)
+        steps = call(Fn.ROUND_AWAY, total.cast("float64") * argument(2, "float64"))
+    elif flip(rng, 0.25):
         steps = scaled(total, factors.flat[0])
     else:
         extras += fixed_point(factors)
