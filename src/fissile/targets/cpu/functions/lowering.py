@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -207,12 +207,14 @@ def _is_round_trip(node: Expr) -> bool:
     return is_half and narrow.operands[0].dtype == FLOAT32
 
 
-def _raised_by_one(node: Expr) -> Expr | None:
-    """The function to which this node adds 1, if their sum has a quicker form than it has."""
-    if node.fn is Fn.ADD and node.dtype == FLOAT32:
+def _joint_rule(node: Expr) -> tuple[Callable[..., Val], Sequence[Expr]] | None:
+    """A rule for this node and a function under it, with its operands, if that is the quicker."""
+    if node.fn in (Fn.ADD, Fn.MUL) and node.dtype == FLOAT32:
         for function, other in (node.operands, node.operands[::-1]):
-            if function.fn in _ONE_PLUS and _number(other) == 1:
-                return function
+            if node.fn is Fn.ADD and function.fn in _ONE_PLUS and _number(other) == 1:
+                return _ONE_PLUS[function.fn], function.operands
+            if node.fn is Fn.MUL and function.fn is Fn.SIGMOID:
+                return maths.times_sigmoid, (other, *function.operands)
     return None
 
 
@@ -223,8 +225,8 @@ def _steps(body: Expr, machine: Machine) -> list[Expr]:
     for node in reversed(list(body.walk())):
         if node in needed and (store := SoftStore.match(node, machine)):
             needed.update((store.x, store.factor))
-        elif node in needed and (function := _raised_by_one(node)) is not None:
-            needed.update(function.operands)
+        elif node in needed and (joint := _joint_rule(node)):
+            needed.update(joint[1])
         elif node in needed:
             is_soft = _is_round_trip(node) and not (
                 has_float16 and node.operands[0].dtype == FLOAT16
@@ -280,8 +282,8 @@ def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) ->
             known[node] = code.constant(node.value, node.dtype, lanes)
         elif store := SoftStore.match(node, code.machine):
             known[node] = store.emit(known[store.x], known[store.factor]).to(node.dtype)
-        elif (function := _raised_by_one(node)) is not None:
-            known[node] = _ONE_PLUS[function.fn](known[function.operands[0]])
+        elif joint := _joint_rule(node):
+            known[node] = joint[0](*(known[x] for x in joint[1]))
         elif (narrow := node.operands[0]) not in known:
             known[node] = _SOFT_ROUNDINGS[narrow.dtype.name](known[narrow.operands[0]])
         else:

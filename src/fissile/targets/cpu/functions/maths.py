@@ -176,14 +176,22 @@ def exp_nonpositive(x: Val) -> Val:
 
 
 def sigmoid(x: Val) -> Val:
-    t = x * -LOG2E
+    return times_sigmoid(x.like(1), x)
+
+
+def times_sigmoid(factor: Val, x: Val) -> Val:
+    """factor * sigmoid(x), as in SiLU and in gates. The factor is the numerator of its division."""
     if not _has_avx512(x):
-        return 1 / (_quick_exp2(minimum(maximum(t, -64.0), 128.0), 4) + 1)
-    divisor = _quick_exp2(t, 4) + 1
+        # At the lower limit the power of two is an infinity.
+        x, bias = minimum(maximum(x, -88.5), 44.0), _WHOLE + 127
+        biased = multiply_add(x, -LOG2E, bias)
+        near = _horner(multiply_add(x, -LOG2E, bias - biased), polynomial(_exp2, -0.5, 0.5, 4))
+        return factor / multiply_add(near, (biased.bits_as(INT32) << 23).bits_as(FLOAT32), 1)
+    divisor = _quick_exp2(x * -LOG2E, 4) + 1
     guess = _avx512("rcp14", divisor)
     # An infinite divisor makes the error NaN, which `minimum` drops.
     error = minimum(x.like(1), multiply_add(-divisor, guess, 1))
-    return multiply_add(guess, error, guess)
+    return factor * multiply_add(guess, error, guess)
 
 
 def _split(x: Val) -> tuple[Val, Val]:
@@ -256,7 +264,7 @@ def _levelling(x: Val, over: Coefficients, knee: float, shortfall: Val) -> Val:
 
 def tanh(x: Val) -> Val:
     near = polynomial(_tanh_over, 0, 0.75**2, 4)
-    return _levelling(x, near, 0.75, 2 * sigmoid(absolute(x) * -2))
+    return _levelling(x, near, 0.75, times_sigmoid(x.like(2), absolute(x) * -2))
 
 
 @cache
@@ -298,7 +306,7 @@ def one_plus_erf(x: Val) -> Val:
 
 def one_plus_tanh(x: Val) -> Val:
     """1 + tanh(x), as in GELU's approximation."""
-    return sigmoid(x + x) * 2
+    return times_sigmoid(x.like(2), x + x)
 
 
 # Angles
