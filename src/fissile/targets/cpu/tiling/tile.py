@@ -71,9 +71,9 @@ class RegisterTile:
         """
 
         def cycles(length: int, vectors: int) -> float:
-            # Two multiply-adds and one wide load a cycle, and four cycles of latency.
+            # Two multiply-adds and one wide load a cycle, and up to five cycles of latency.
             products, loads = length * vectors / 2, (length - 1) / sharing + 1 + vectors
-            bound = max(products, loads, 4, 0 if in_l1 else FROM_L2 * vectors)
+            bound = max(products, loads, 5, 0 if in_l1 else FROM_L2 * vectors)
             return bound + OVERLAP * min(products, loads) + 0.1 if vectors else 0
 
         total = self.row_cycles(self.pixels if pixels is None else pixels, channels, cycles)
