@@ -267,6 +267,28 @@ def test_blockwise_lookups_agree_with_onnx_runtime(dtype, bits, has_zeros):
     assert_same_outputs(fissile.compile(model).run(feeds), run_peer(model, feeds))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4])
+def test_a_table_with_a_scale_for_each_column_stays_narrow(dtype, nothing_expands):
+    (node, _), constants, real = dequantized(dtype, (WIDTH,), axis=1)
+    feeds = {"ids": np.array([[DEPTH - 1, 0], [-7, 40]])}
+    nodes = [node, helper.make_node("Gather", ["real", "ids"], ["y"])]
+    model = fissile.compile(make_model(nodes, feeds, constants=constants))
+    assert_same(run_poisoned(model, feeds)["y"], real[feeds["ids"]].astype("f"), dtype)
+    assert_all_compiled(model)
+    assert packed_bytes(model) < 1.3 * DEPTH * WIDTH
+
+
+@pytest.mark.parametrize("shape", [(DEPTH, 1), (DEPTH, 5), (2, DEPTH, 7)], ids=str)
+def test_weights_on_the_left_stay_narrow(shape, nothing_expands):
+    (node, _), constants, real = dequantized(np.int8, (WIDTH,), True, axis=0)
+    feeds = {"x": normal(*shape)}
+    nodes = [node, helper.make_node("MatMul", ["real", "x"], ["y"])]
+    model = fissile.compile(make_model(nodes, feeds, constants=constants))
+    assert_same(run_poisoned(model, feeds)["y"], (real.T @ feeds["x"]).astype("f"), shape)
+    assert_all_compiled(model)
+    assert packed_bytes(model) < 1.3 * DEPTH * WIDTH
+
+
 def test_one_row_reads_the_float_panels_of_many(nothing_expands):
     w = normal(700, 1013)
     node = helper.make_node("MatMul", ["x", "w"], ["y"])

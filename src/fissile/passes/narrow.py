@@ -9,10 +9,12 @@ from typing import NamedTuple
 from fissile.ir.constant import Derivation
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.op import View
+from fissile.ir.size import typical
 from fissile.ir.types import FLOAT32
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import Gather
 from fissile.ops.narrow import Decode, NarrowGather, NarrowMatMul
+from fissile.ops.views import Transpose
 from fissile.passes.editor import Editor, edit
 
 
@@ -30,15 +32,39 @@ def keep_narrow(graph: Graph) -> Graph:
 
 def _narrowed(editor: Editor, node: Node) -> Value | None:
     if node.op == MatMul():
-        x, weights = editor.operands(node)
-        is_matrix = weights.constant is not None and prod(weights.shape[:-2]) == 1
-        if is_matrix and (found := _stored_rows(editor, weights, -1, -2)):
-            return editor.replace_node(node, NarrowMatMul(found[0]), (x, *found[1]))
-    elif node.op == Gather(0):
-        table, indices = editor.operands(node)
-        if table.rank == 2 and (found := _stored_rows(editor, table, 0, 1)):
-            return editor.replace_node(node, NarrowGather(found[0]), (indices, *found[1]))
+        return _product(editor, node)
+    if node.op == Gather(0) and node.inputs[0].rank == 2:
+        return _lookup(editor, node)
     return None
+
+
+def _product(b: Editor, node: Node) -> Value | None:
+    left, right = b.operands(node)
+    if found := _stored_rows(b, right, -1, -2):
+        return b.replace_node(node, NarrowMatMul(found[0]), (left, *found[1]))
+    is_larger = typical(left.type.size) > typical(right.type.size + node.output.type.size)
+    if is_larger and (found := _stored_rows(b, left, -2, -1)):
+        swap = (*range(right.rank - 2), right.rank - 1, right.rank - 2)
+        product = b.apply(NarrowMatMul(found[0]), b.transpose(right, swap), *found[1])
+        return b.replace_node(node, Transpose(swap), [product])
+    return None
+
+
+def _lookup(b: Editor, node: Node) -> Value | None:
+    table, indices = b.operands(node)
+    if found := _stored_rows(b, table, 0, 1):
+        return b.replace_node(node, NarrowGather(found[0]), (indices, *found[1]))
+    if (found := _stored_rows(b, table, 1, 0)) is None:
+        return None
+    (op, (data, *numbers)), (rows, depth) = found, table.shape
+    if op.is_float or op.blocks > 1 or op.per_element(data.dtype) > 1:
+        return None
+    # Each column has its own scale, which is applied to the integers that are looked up.
+    plain = NarrowGather(replace(op, depth=depth, block=depth, zero=op.zero * (len(numbers) == 1)))
+    ones = b.expand(b.constant([[1]], FLOAT32), (rows, 1))
+    steps = b.apply(plain, indices, b.transpose(data, (1, 0)), ones)
+    scales, *zeros = (b.reshape(b.cast(x, FLOAT32), (depth,)) for x in numbers)
+    return b.mul(b.sub(steps, zeros[0]) if zeros else steps, scales)
 
 
 def _place(source: Derivation) -> _Place | None:
@@ -56,6 +82,8 @@ def _stored_rows(
     """The `Decode` and inputs that give a row for each index of axis `across`, if there are any."""
     source = weights.constant and weights.constant.source
     if not source or weights.dtype != FLOAT32 or (place := _place(source)) is None:
+        return None
+    if prod(weights.shape[:-2]) != 1:
         return None
     op, constants, types = place.decoding
     assert isinstance(op, Decode)
