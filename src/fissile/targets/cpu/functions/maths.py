@@ -170,9 +170,16 @@ def _quick_exp2(t: Val, degree: int) -> Val:
 
 
 def exp_nonpositive(x: Val) -> Val:
-    """exp(x) for x <= 0, and exactly 0 where that is below the least normal float32."""
-    t = x * LOG2E
-    return select(t < -126, 0.0, _quick_exp2(maximum(t, -126.0), 5))
+    """exp(x) for x <= 0, and exactly 0 where that is near the least normal float32 or below."""
+    if _has_avx512(x):
+        t = x * LOG2E
+        return select(t < -126, 0.0, _quick_exp2(maximum(t, -126.0), 5))
+    # The power of two is half of what it should be, so at the limit all its bits are 0.
+    x, bias = maximum(x, -126 * LN2), _WHOLE + 126
+    biased = multiply_add(x, LOG2E, bias)
+    doubled = [2 * c for c in polynomial(_exp2, -0.5, 0.5, 5)]
+    near = _horner(multiply_add(x, LOG2E, bias - biased), doubled)
+    return near * (biased.bits_as(INT32) << 23).bits_as(FLOAT32)
 
 
 def sigmoid(x: Val) -> Val:

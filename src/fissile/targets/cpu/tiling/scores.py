@@ -23,6 +23,7 @@ from fissile.targets.cpu.frame import Range, TensorView
 from fissile.targets.cpu.functions import maths
 from fissile.targets.cpu.functions.lowering import lower
 from fissile.targets.cpu.nests.nest import VectorSpan, strips, times
+from fissile.targets.cpu.nests.shuffles import part_of, side_by_side
 from fissile.targets.cpu.tiling.accumulators import Accumulators
 from fissile.targets.cpu.tiling.loops import runs
 from fissile.targets.cpu.tiling.tile import RegisterTile
@@ -123,11 +124,18 @@ class ScoreBlock:
     def _softmax(self, rows: Sequence[Int], summing: RegisterTile) -> None:
         code, lanes, maps = self._code, self._lanes, self._maps
 
-        def masked(score: Val, i: int, part: VectorSpan) -> Val:
-            value = self._mapped(maps.before, score, rows[i], part)
+        def masked(scores: list[Val], part: VectorSpan) -> list[Val]:
+            values = [
+                self._mapped(maps.before, *each, part) for each in zip(scores, rows, strict=True)
+            ]
             if known(part.filled, lanes):
-                return value
-            return select(self._start.mask(lanes, part.filled), value, -math.inf)
+                return values
+            return [select(self._start.mask(lanes, part.filled), x, -math.inf) for x in values]
+
+        def powers(scores: list[Val], _: VectorSpan) -> list[Val]:
+            lowered = side_by_side([x - top for x, top in zip(scores, tops, strict=True)])
+            wide = map(maths.exp_nonpositive, lowered)
+            return [part_of(x, first, lanes) for x in wide for first in range(0, x.lanes, lanes)]
 
         # A NaN need not win here: it spoils the sum.
         maxima = [Variable(code.constant(-math.inf, FLOAT32, lanes)) for _ in rows]
@@ -136,7 +144,8 @@ class ScoreBlock:
                 largest.value = maximum(largest.value, value)
         tops = [_across(largest.value, maximum) for largest in maxima]
         sums = Accumulators.of(code, summing, len(rows), lanes)
-        for values in self._update(rows, lambda x, i, _: maths.exp_nonpositive(x - tops[i])):
+        # The last vector is filled with -inf by now, so it needs no code of its own.
+        for values in self._update(rows, powers, is_padded=True):
             for (total,), value in zip(sums.running, values, strict=True):
                 total.value += value
             sums.count_terms(1)
@@ -144,8 +153,9 @@ class ScoreBlock:
         totals = [_across(sums.results(i)[0], Val.__add__) for i in range(len(rows))]
         factors = [1 / select(total.equals(0), 1.0, total) for total in totals]
 
-        def finished(power: Val, i: int, part: VectorSpan) -> Val:
-            return self._mapped(maps.after, power * factors[i], rows[i], part)
+        def finished(powers: list[Val], part: VectorSpan) -> list[Val]:
+            each = zip(powers, factors, rows, strict=True)
+            return [self._mapped(maps.after, x * factor, row, part) for x, factor, row in each]
 
         if maps.after != _UNCHANGED:
             for _ in self._update(rows, finished):
@@ -154,14 +164,23 @@ class ScoreBlock:
             self.factor(row).store(factor if maps.after == _UNCHANGED else factor.like(1))
 
     def _update(
-        self, rows: Sequence[Int], change: Callable[[Val, int, VectorSpan], Val]
+        self,
+        rows: Sequence[Int],
+        change: Callable[[list[Val], VectorSpan], list[Val]],
+        is_padded: bool = False,
     ) -> Iterator[list[Val]]:
-        """Changes each vector of these rows, and yields the new ones. A row may come twice."""
-        lines = [self.line(row) for row in rows]
-        for (span,) in strips(self._code, self.keys.size, self._lanes):
+        """Changes a vector of each row at a time, and yields the new ones. A row may come twice."""
+        code, lanes, size, lines = (
+            self._code,
+            self._lanes,
+            self.keys.size,
+            [self.line(row) for row in rows],
+        )
+        whole = ([VectorSpan(first, lanes)] for first in code.loop(0, size, lanes))
+        for (span,) in whole if is_padded else strips(code, size, lanes):
             part = VectorSpan(self.keys.start + span.first, span.filled)
             places = [line + part.first for line in lines]
-            values = [change(place.load(self._lanes), i, part) for i, place in enumerate(places)]
+            values = change([place.load(lanes) for place in places], part)
             for place, value in zip(places, values, strict=True):
                 place.store(value)
             yield values

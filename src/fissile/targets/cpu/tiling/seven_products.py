@@ -149,8 +149,6 @@ class BlockProduct:
                 takes_eight |= all_take_eight
                 with code.when(takes_eight.equals(number >= len(_SEVEN))):
                     old, new = self._c(start, pair), self._c(to, pair)
-                    for sums in (old, new):
-                        prefetch_range(sums, tile.pixels * tile.channels, L1)
                     found = self._product(
                         self._a(left, pair), self._b(panels, right), difference, prefetcher
                     )
@@ -176,6 +174,8 @@ class BlockProduct:
                     elements = one_each(left + k + i * self._half for i in range(tile.pixels))
                     sums.step(elements, [sums.row(right + k * tile.channels)])
                 prefetcher.advance()
+                following = left + (first + self._half) * tile.pixels
+                prefetch_range(following, _UNROLLED * tile.pixels, L1)
                 if is_forming:
                     difference.advance()
         return chain(*(sums.results(i) for i in range(tile.pixels)))
