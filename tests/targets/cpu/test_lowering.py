@@ -5,9 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
+from fissile.formats.formulas import erf_gelu, tanh_gelu
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument, call
 from fissile.targets.cpu.functions.lowering import can_lower
+from fissile.targets.cpu.functions.shortcuts import shortcut
 from tests.support.kernels import compute, runnable_machines
 from tests.support.ops import example
 
@@ -72,15 +74,31 @@ def test_activations_are_accurate_in_the_tail_that_gelu_cancels(name):
         check(apply(name, "f", 1), [np.linspace(-9, -2.5, 4001, dtype="f")], machine, 4e-7)
 
 
-@pytest.mark.parametrize("name", ["TANH", "ERF"])
-def test_one_plus_an_activation_is_accurate_and_levels_off(name):
-    body = apply(name, "f", 1) + 1
+X = argument(0, "f")
+STEP = call(Fn.ERF, X / 2**0.5) + 1
+
+
+@pytest.mark.parametrize(
+    "body", [erf_gelu(X), X * STEP * 0.5, X * (0.5 * STEP), tanh_gelu(X)], ids=range(4)
+)
+def test_gelu_takes_a_shortcut_that_is_accurate_and_levels_off(body):
+    assert any(map(shortcut, body.walk()))
     for machine in MACHINES:
+        check(body, [np.linspace(-1, 9, 9001, dtype="f")], machine, 1e-5)
         check(
-            body, [np.append(edges("f"), np.linspace(-9, 9, 9001, dtype="f"))], machine, 5e-6, 5e-7
+            body,
+            [np.append(edges("f") / 4, np.linspace(-9, -1, 4001, dtype="f"))],
+            machine,
+            1e-5,
+            4e-7,
         )
-        check(body, [np.linspace(-9, -2.5, 4001, dtype="f")], machine, 1e-6, 2e-7)
-        check(body, [np.array([-np.inf, -3e38, -200, 0, 200, np.inf], "f")], machine)
+        check(body, [np.array([-np.inf, -1e6, -200, 0, 200, 1e6, np.inf], "f")], machine)
+
+
+def test_a_formula_that_only_resembles_gelu_takes_no_shortcut():
+    other = argument(1, "f")
+    for body in (other * 0.5 * STEP, X * 0.51 * STEP, X * 0.5 * (call(Fn.ERF, X * 0.707) + 1)):
+        assert not any(map(shortcut, body.walk()))
 
 
 def test_powers():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -14,6 +14,7 @@ from fissile.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType, is_native
 from fissile.ops.expression import Expr, Fn
 from fissile.targets.cpu.dsl import Code, Val, Variable, maximum, minimum, select
 from fissile.targets.cpu.functions import maths
+from fissile.targets.cpu.functions.shortcuts import shortcut
 from fissile.targets.cpu.integer.lookup import lookup, permutes
 from fissile.targets.cpu.integer.rescale import lower_rescale, rescale
 from fissile.targets.cpu.integer.saturation import packed_store
@@ -177,7 +178,6 @@ _FLOATS: Rules = _DOUBLES | {
     Fn.ATANH: maths.atanh,
 }
 
-_ONE_PLUS: Rules = {Fn.ERF: maths.one_plus_erf, Fn.TANH: maths.one_plus_tanh}
 _SOFT_ROUNDINGS = {"float16": maths.round_to_float16, "bfloat16": maths.round_to_bfloat16}
 
 _CYCLES = {
@@ -207,17 +207,6 @@ def _is_round_trip(node: Expr) -> bool:
     return is_half and narrow.operands[0].dtype == FLOAT32
 
 
-def _joint_rule(node: Expr) -> tuple[Callable[..., Val], Sequence[Expr]] | None:
-    """A rule for this node and a function under it, with its operands, if that is the quicker."""
-    if node.fn in (Fn.ADD, Fn.MUL) and node.dtype == FLOAT32:
-        for function, other in (node.operands, node.operands[::-1]):
-            if node.fn is Fn.ADD and function.fn in _ONE_PLUS and _number(other) == 1:
-                return _ONE_PLUS[function.fn], function.operands
-            if node.fn is Fn.MUL and function.fn is Fn.SIGMOID:
-                return maths.times_sigmoid, (other, *function.operands)
-    return None
-
-
 def _steps(body: Expr, machine: Machine) -> list[Expr]:
     """The nodes to lower. A round trip or a store through a type that the machine lacks is one."""
     has_float16 = machine.is_arm64 or machine.has("f16c")
@@ -225,8 +214,8 @@ def _steps(body: Expr, machine: Machine) -> list[Expr]:
     for node in reversed(list(body.walk())):
         if node in needed and (store := SoftStore.match(node, machine)):
             needed.update((store.x, store.factor))
-        elif node in needed and (joint := _joint_rule(node)):
-            needed.update(joint[1])
+        elif node in needed and (found := shortcut(node)):
+            needed.update(found.operands)
         elif node in needed:
             is_soft = _is_round_trip(node) and not (
                 has_float16 and node.operands[0].dtype == FLOAT16
@@ -268,7 +257,9 @@ def expression_cycles(body: Expr) -> float:
 def is_long_chain(body: Expr) -> bool:
     """Whether this is float32 arithmetic with a polynomial, whose steps wait for one another."""
     is_float = all(node.dtype in (FLOAT32, BOOL) for node in body.walk())
-    return is_float and any(node.fn in (Fn.EXP, Fn.SIGMOID, *_ONE_PLUS) for node in body.walk())
+    return is_float and any(
+        node.fn in (Fn.EXP, Fn.SIGMOID, Fn.ERF, Fn.TANH) for node in body.walk()
+    )
 
 
 def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) -> Val:
@@ -282,8 +273,8 @@ def lower(body: Expr, argument: Callable[[int], Val], code: Code, lanes: int) ->
             known[node] = code.constant(node.value, node.dtype, lanes)
         elif store := SoftStore.match(node, code.machine):
             known[node] = store.emit(known[store.x], known[store.factor]).to(node.dtype)
-        elif joint := _joint_rule(node):
-            known[node] = joint[0](*(known[x] for x in joint[1]))
+        elif found := shortcut(node):
+            known[node] = found.function(*(known[x] for x in found.operands))
         elif (narrow := node.operands[0]) not in known:
             known[node] = _SOFT_ROUNDINGS[narrow.dtype.name](known[narrow.operands[0]])
         else:

@@ -170,15 +170,14 @@ def _quick_exp2(t: Val, degree: int) -> Val:
 
 
 def exp_nonpositive(x: Val) -> Val:
-    """exp(x) for x <= 0, and exactly 0 where that is near the least normal float32 or below."""
+    """exp(x) for x <= 0, and exactly 0 where that is well below the least normal float32."""
     if _has_avx512(x):
         t = x * LOG2E
         return select(t < -126, 0.0, _quick_exp2(maximum(t, -126.0), 5))
-    # The power of two is half of what it should be, so at the limit all its bits are 0.
-    x, bias = maximum(x, -126 * LN2), _WHOLE + 126
+    # At the limit, all the bits of the power of two are 0.
+    x, bias = maximum(x, -127 * LN2), _WHOLE + 127
     biased = multiply_add(x, LOG2E, bias)
-    doubled = [2 * c for c in polynomial(_exp2, -0.5, 0.5, 5)]
-    near = _horner(multiply_add(x, LOG2E, bias - biased), doubled)
+    near = _horner(multiply_add(x, LOG2E, bias - biased), polynomial(_exp2, -0.5, 0.5, 5))
     return near * (biased.bits_as(INT32) << 23).bits_as(FLOAT32)
 
 
@@ -297,18 +296,20 @@ def erf(x: Val) -> Val:
     return with_sign(_horner(size, coefficients), x)
 
 
-def _erfc_root(x: float) -> float:
-    return math.pow(math.erfc(x), -1 / 32)
+def _erfc_root(half: float) -> float:
+    return math.pow(math.erfc(half * math.sqrt(2)), -1 / 32)
 
 
-def one_plus_erf(x: Val) -> Val:
-    """1 + erf(x), as in GELU. The sum hides erf's relative error near 0, so one formula serves."""
+def gelu(x: Val) -> Val:
+    """max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2)), where erfc is a polynomial to the power of -32."""
     if _has_avx512(x) and x.lanes == 16:
-        return erf(x) + 1
-    inverse = _horner(absolute(x), polynomial(_erfc_root, 0, 4, 5, slack=24))
+        return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
+    half = absolute(x) * 0.5
+    capped = minimum(half, 16.0)  # from here on, `inverse` is infinite
+    inverse = _horner(capped, polynomial(_erfc_root, 0, 2.5, 5, slack=24))
     for _ in range(5):
         inverse *= inverse
-    return with_sign(1 - 1 / inverse, x) + 1
+    return multiply_add(x, 0.5, half) - capped / inverse
 
 
 def one_plus_tanh(x: Val) -> Val:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fissile.ir.size import typical
 from fissile.ir.types import FLOAT32
@@ -126,14 +126,20 @@ class NormalizeKernel(_Normalizing):
 
     def _vectors(self, machine: Machine) -> int:
         """The more of each pixel a pass takes, the better memory keeps up."""
-        return 2 if machine.is_microcontroller else max(machine.registers // 4, 2)
+        return 2 if machine.is_microcontroller else 8
 
     def _group(self, reducer: Reducer, count: Val) -> None:
         element = self._centred(reducer, count) if self.centre else VectorRef.load
         squares = reducer.total(count.like(0), lambda ref: (x := element(ref)) * x)
         scales = [1 / maths.sqrt(total / count + self.epsilon) for total in squares]
-        for ref in reducer.refs():
-            ref.finish(self.epilogue, element(ref) * scales[ref.group])
+        for refs in reducer.steps():
+            values = [element(ref) * scales[ref.group] for ref in refs]
+            parts = [(i * ref.lanes, ref.filled) for i, ref in enumerate(refs)]
+            joined = self.epilogue.vectors(values, parts)
+            for ref, (value, (_, filled)) in zip(
+                refs[:: joined[0][0].lanes // reducer.lanes], joined, strict=True
+            ):
+                replace(ref, filled=filled).finish(self.epilogue, value)
 
     def _centred(self, reducer: Reducer, count: Val) -> Callable[[VectorRef], Val]:
         """Finds the means, and gives what loads an element less its group's."""

@@ -26,6 +26,7 @@ from fissile.targets.cpu.nests.nest import (
     strips,
     walk,
 )
+from fissile.targets.cpu.tiling.prefetch import L1, prefetch_range
 
 UNROLL = 4
 _SHORT, _BLOCK = 64, 16
@@ -33,6 +34,7 @@ _SHORT, _BLOCK = 64, 16
 
 Equal terms all round the same way, and models that take a variance from raw sums magnify that.
 """
+_ROWS_AHEAD = 8
 _NEAR = 4
 """Up to this stride, a strided vector costs a few shuffles."""
 
@@ -103,13 +105,24 @@ class Reducer:
                 yield [VectorRef(at, inner.strides, self.lanes, n, 0, i) for at, i, n in starts]
         else:
             for i in self.code.loop(size):
+                self._prefetch(moved(line, inner, i + _ROWS_AHEAD), self.across)
                 yield list(self._across(moved(line, inner, i), self.across, i))
+
+    def _prefetch(self, pointers: Sequence[Pointer], across: Axis) -> None:
+        """Asks for the input's vectors in a later row, if rows lie too far apart to be foreseen."""
+        stride, size = self.folded[0].strides[-1], len(self.parts) * self.lanes
+        is_far = isinstance(stride, int) and stride > size and self.code.machine.l2 > 0
+        if is_far and known(across.strides[-1], 1):
+            prefetch_range(moved(pointers, across, self.parts[0].first)[-1], size, L1)
+
+    def steps(self) -> Iterator[list[VectorRef]]:
+        """Loops over all the elements, and yields consecutive vectors together."""
+        for line in walk(self.folded[1:], self.pointers):
+            yield from self._steps(line, self.folded[0].size, 1)
 
     def refs(self) -> Iterator[VectorRef]:
         """Loops over all the elements."""
-        for line in walk(self.folded[1:], self.pointers):
-            for refs in self._steps(line, self.folded[0].size, 1):
-                yield from refs
+        return (ref for refs in self.steps() for ref in refs)
 
     def positions(self, ref: VectorRef) -> Val:
         """Each lane's int32 position along the folded axis."""
