@@ -27,7 +27,7 @@ from fissile.passes.narrow import keep_narrow
 from fissile.passes.rotary import recognize_rotary
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
-from fissile.passes.statistics import stream_statistics
+from fissile.passes.statistics import stream_statistics, use_running_sums
 from fissile.passes.tied import tie_weights
 from fissile.plan.device_memory import plan_on_devices
 from fissile.plan.planner import Planner
@@ -60,8 +60,10 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     runs_whole = support.runs_whole
     graph = map_bodies(graph, lambda body: optimise(body, placing.for_bodies(options), machine))
     graph = transform(graph, options, machine.lanes)
-    is_large_cpu = not machine.is_microcontroller and set(options.named_devices) <= {CPU}
+    is_cpu = set(options.named_devices) <= {CPU}
+    is_large_cpu = is_cpu and not machine.is_microcontroller
     if options.memory is not None:
+        graph = use_running_sums(graph, options.threads) if is_cpu else graph
         graph = simplify(stream_statistics(graph, by_blocks=is_large_cpu))
     graph = unflatten_group_norms(graph)
     graph = keep_narrow(recognize_attention(recognize_rotary(graph)))

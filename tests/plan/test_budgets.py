@@ -64,6 +64,8 @@ def test_float_mobilenet():
         ("mlperf_vww_int8", 16, 1.02),
         ("person_detect_int8", 16, 1.02),
         ("mlperf_resnet8_int8", 14, 1.02),
+        ("mlperf_resnet8_int8", 8, 2),
+        ("mlperf_kws_int8", 6, 2.2),
     ],
 )
 def test_integer_models(name, kib, most_work):

@@ -93,8 +93,11 @@ def random_volume_graph(seed, *, statistics=False):
     return graph, feeds_for(graph, seed)
 
 
-def random_integer_graph(seed, *, batch=1):
-    """An int8 graph whose sums are int32, and feeds for it. No cut may change a bit of it."""
+def random_integer_graph(seed, *, batch=1, is_classifier=False):
+    """An int8 graph whose sums are int32, and feeds for it. No cut may change a bit of it.
+
+    A classifier's only output is a global pool.
+    """
     rng = np.random.default_rng(seed)
     b = Builder()
     x = b.input(
@@ -122,7 +125,9 @@ def random_integer_graph(seed, *, batch=1):
             x = b.max_pool(y, 3, stride=1, padding=1) if flip(rng, 0.3) else y
     with b.named("head"):
         total = b.reduce("sum", b.cast(x, "int32"), (2, 3))
-    graph = b.build({"features": x, "total": total})
+    if is_classifier and flip(rng):
+        total = b.average_pool(x, x.shape[2:])
+    graph = b.build({"total": total} if is_classifier else {"features": x, "total": total})
     return graph, feeds_for(graph, seed)
 
 

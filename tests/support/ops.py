@@ -26,7 +26,7 @@ from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import lookup
 from fissile.ops.integer.resize import IntegerBilinear, Stepped
 from fissile.ops.integer.softmax import IntegerSoftmax
-from fissile.ops.integer.sums import WideningSum
+from fissile.ops.integer.sums import RunningSum, WideningSum
 from fissile.ops.iota import Iota
 from fissile.ops.lines import Accumulate, ArgSort, Determinant, Fourier
 from fissile.ops.matmul import MatMul
@@ -368,6 +368,12 @@ def widening_sum(rng):
     x = tensor(rng, any_shape(rng), pick(rng, ("int8", "uint8", "int16")))
     axes = tuple(axis for axis in range(x.ndim) if flip(rng)) or (0,)
     return example(WideningSum(axes, flip(rng), np.dtype(pick(rng, ("int16", "int32")))), x)
+
+
+@family
+def running_sum(rng):
+    shape = [between(rng, 1, 11) for _ in range(4)]
+    return example(RunningSum(), tensor(rng, shape, pick(rng, ("int8", "uint8", "int16"))))
 
 
 @family

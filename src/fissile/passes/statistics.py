@@ -2,7 +2,7 @@
 
 A norm becomes sums and a map. Each block or row is folded by itself, and the partial results are
 then combined. No two threads add to one total, so the answer does not depend on which comes first,
-nor on where a plan cuts the image.
+nor on where a plan cuts the image. Integers add up exactly, so they can keep one running sum.
 """
 
 from __future__ import annotations
@@ -14,19 +14,63 @@ from math import prod
 
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.size import always_equal, depends_on_data, is_symbolic, typical
-from fissile.ir.types import FLOAT32, FLOAT64
+from fissile.ir.types import FLOAT32, FLOAT64, INT32, TensorType
 from fissile.ops.blocks import BlockReduce
 from fissile.ops.builder import Builder
-from fissile.ops.expression import Fn, call
+from fissile.ops.expression import Fn, call, select
+from fissile.ops.integer.sums import RunningSum
 from fissile.ops.normalize import Normalize
+from fissile.ops.pool import AveragePool
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.views import Reshape
 from fissile.ops.visitor import Rewriter, visit
+from fissile.passes.integer.narrow_sums import widened_input
 
 _LEAST_IMAGE, _LEAST_SIGNAL = 1024, 8192
 """The pixels or samples from which blocks are used. A shorter last axis is taken for features."""
 _BLOCK_COLUMNS, _BLOCK_ROWS = 32, 64
+_MOST_UNSHARED = 2**17
+"""A running sum takes one thread. A larger image keeps a sum for each row, which threads share."""
 _BY_BLOCKS = (Reduction.SUM, Reduction.MEAN, Reduction.SUM_SQUARES, Reduction.MIN, Reduction.MAX)
+
+
+def use_running_sums(graph: Graph, threads: int) -> Graph:
+    """Makes a `RunningSum` of each global pool of narrow integers that nothing else reads."""
+
+    def is_streamed(x: Value) -> bool:
+        is_narrow = x.dtype.kind in "iu" and x.dtype.itemsize < INT32.itemsize
+        if not is_narrow or x.rank != 4 or is_symbolic(*x.shape[1:]) or prod(x.shape[2:]) < 2:
+            return False
+        is_worthwhile = threads == 1 or typical(x.type.nbytes) <= _MOST_UNSHARED
+        return is_worthwhile and x.producer is not None and graph.sole_consumer(x) is not None
+
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        op = node.op
+        if isinstance(op, AveragePool) and is_streamed(x := node.inputs[0]) and _is_global(op, x):
+            return _rounded_mean(b, b.apply(RunningSum(), b[x]), prod(op.kernel), node.output.type)
+        if isinstance(op, Reduce) and op.kind is Reduction.SUM and op.axes == (2, 3):
+            x = widened_input(node.inputs[0])
+            if x is not None and is_streamed(x) and graph.sole_consumer(node.inputs[0]) is not None:
+                return b.reshape(b.apply(RunningSum(), b[x]), node.output.shape)
+        return None
+
+    return visit(graph, rule)
+
+
+def _is_global(op: AveragePool, x: Value) -> bool:
+    """Whether its one window is the whole image, whose sum fits in int32."""
+    is_plain = always_equal((op.pads, op.dilations), (((0, 0), (0, 0)), (1, 1)))
+    fits = prod(x.shape[2:]) << 8 * x.dtype.itemsize < 2**30
+    return is_plain and fits and always_equal(op.kernel, x.shape[2:])
+
+
+def _rounded_mean(b: Builder, total: Value, count: int, type: TensorType) -> Value:
+    """Halves round away from zero, and the division truncates."""
+    return b.map(
+        lambda v: (select(v < 0, v - count // 2, v + count // 2) / count).cast(type.dtype),
+        total,
+        quantization=type.quantization,
+    )
 
 
 def stream_statistics(graph: Graph, by_blocks: bool) -> Graph:

@@ -75,6 +75,22 @@ def test_any_grouping_keeps_the_answer(seed, monkeypatch):
     assert_right(graph, memory="1GiB", threads=1 + seed % 3)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_running_sum_is_exact_however_it_is_cut(seed, monkeypatch):
+    randomise_costs(seed, monkeypatch)
+    graph, _ = random_integer_graph(seed, batch=1 + seed % 2, is_classifier=True)
+    model = assert_right(graph, memory="1GiB", threads=1 + seed % 3)
+    assert any(stage.offer.name == "running sum" for stage in program_of(model).stages)
+
+
+def test_a_pool_of_integers_needs_no_whole_row():
+    b, rng = fissile.Builder(), np.random.default_rng(0)
+    weights = rng.integers(-9, 9, (32, 3, 3, 3), "int8")
+    x = b.cast(b.conv(b.input("x", (1, 3, 40, 500), "int8"), weights, padding=1), "int8")
+    model = assert_right(b.build(b.average_pool(x, (40, 500))), memory="min", threads=1)
+    assert model.report.arena_bytes <= 512
+
+
 GENERATORS = {
     "image": random_swept_graph,
     "chain": random_long_graph,

@@ -40,7 +40,8 @@ def has_offers(name):
     return any(offers_of(node_of(found), host()) for found, _ in all_examples(name, 6))
 
 
-NAMES = [name for name in FAMILIES | CORNERS if has_offers(name)]
+# The regions of a running sum are not its output's, so the tests of plans run its kernel.
+NAMES = [name for name in FAMILIES | CORNERS if has_offers(name) and name != "running_sum"]
 
 
 @pytest.mark.parametrize("name", NAMES)

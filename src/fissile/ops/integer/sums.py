@@ -1,4 +1,4 @@
-"""Sums of narrow integers: an op that widens them as it reads, and how large they can get."""
+"""Sums of narrow integers: ops that widen them as they read, and how large they can get."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from math import prod
 
 import numpy as np
 
-from fissile.ir.access import Access
+from fissile.ir.access import Access, Whole, Window
 from fissile.ir.graph import Value
-from fissile.ir.op import Partials, require
-from fissile.ir.types import FLOAT64, Array, DType, TensorType
+from fissile.ir.op import Op, Partials, require
+from fissile.ir.types import FLOAT64, INT32, Array, DType, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.composite import Composite
 from fissile.ops.conv import Convolution
@@ -48,6 +48,24 @@ class WideningSum(Composite):
 
     def decompose(self, b: Builder, x: Value) -> Value:
         return b.apply(self.reduce, b.cast(x, self.dtype))
+
+
+@dataclass(frozen=True)
+class RunningSum(Op):
+    """The int32 sum of each channel of an image, to which a plan adds the image piece by piece.
+
+    A region of its kernel is one of the input. Integers give the same sum however that is cut.
+    """
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.kind in "iu" and x.rank == 4, "it needs an image of integers")
+        return TensorType((*x.shape[:2], 1, 1), INT32)
+
+    def evaluate(self, x: Array) -> Array:
+        return x.sum((2, 3), INT32, keepdims=True)
+
+    def access(self, x: TensorType) -> Access:
+        return ((Window(0), Window(1), Whole(), Whole()),)
 
 
 def sums_within(limit: int, op: Convolution | MatMul, x: Value, w: Value) -> bool:

@@ -14,17 +14,22 @@ _BYTES_IN_INT16 = 128
 """This many 8-bit numbers add up in int16 without wrapping."""
 
 
+def widened_input(wide: Value) -> Value | None:
+    """The tensor of narrower integers that `wide` is a cast of to int32, if there is one."""
+    widen = wide.producer
+    if widen is None or not isinstance(widen.op, Map) or len(widen.inputs) != 1:
+        return None
+    (x,) = widen.inputs
+    is_narrow = x.dtype.kind in "iu" and x.dtype.itemsize < INT32.itemsize
+    return x if is_narrow and widen.op.body == argument(0, x.dtype).cast(INT32) else None
+
+
 def sum_narrow_integers(graph: Graph) -> Graph:
     def rule(editor: Editor, node: Node) -> Value | None:
         op = node.op
         if not isinstance(op, Reduce) or op.kind is not Reduction.SUM or node.output.dtype != INT32:
             return None
-        widen = editor[node.inputs[0]].producer
-        if widen is None or not isinstance(widen.op, Map) or len(widen.inputs) != 1:
-            return None
-        (x,) = widen.inputs
-        is_narrow = x.dtype.kind in "iu" and x.dtype.itemsize < INT32.itemsize
-        if not is_narrow or widen.op.body != argument(0, x.dtype).cast(INT32):
+        if (x := widened_input(editor[node.inputs[0]])) is None:
             return None
         if x.dtype.itemsize > 1 or op.count(x.type) > _BYTES_IN_INT16:
             return editor.replace_node(node, WideningSum(op.axes, op.keep_dims, INT32), [x])

@@ -13,6 +13,7 @@ from fissile.ir.graph import Node
 from fissile.ir.size import maximum, minimum, typical
 from fissile.plan.groups.cost import BLOCK_BYTES
 from fissile.plan.program import Operand, Space
+from fissile.plan.timeline.schedule import region_access
 
 
 class FileWindow(NamedTuple):
@@ -37,7 +38,7 @@ def file_windows(
     *inputs, output = (
         x if x and x.space is Space.CALLER and x.index == file else None for x in operands
     )
-    for operand, maps in zip(inputs, node.access, strict=True):
+    for operand, maps in zip(inputs, region_access(node), strict=True):
         if operand is not None:
             yield _window(operand, *_followed(maps, rows_axis, operand))
     if output is not None:

@@ -18,9 +18,9 @@ from fissile.plan.groups.packing import Grouping
 from fissile.plan.groups.whole import whole_tensors
 from fissile.plan.program import Allocation, Group, Program, Stage
 from fissile.plan.timeline.placement import DRIVER
-from fissile.plan.timeline.schedule import ROLES, Schedule
+from fissile.plan.timeline.schedule import ROLES, Schedule, accumulates
 from fissile.targets.cpu.target import CPU
-from fissile.targets.offer import CHANNELS, ROWS, Axes
+from fissile.targets.offer import CHANNELS, COLUMNS, ROWS, Axes
 
 
 def write_program(schedule: Schedule, grouping: Grouping, threaded: bool) -> Program:
@@ -154,5 +154,7 @@ class _GroupWriter:
             roles.add(ROWS)
         if is_symbolic(*scheduled.node.output.shape):
             roles |= {ROWS, CHANNELS} if threaded else {ROWS}
+        if accumulates(scheduled.node):  # its output does not tell its kernel these extents
+            roles |= {ROWS, COLUMNS}
         roles = {role for role in roles if scheduled.extent(role) > 1}
         return Axes(*(scheduled.axes[role] if role in roles else None for role in ROLES))

@@ -17,7 +17,7 @@ from fissile.plan.groups import cost
 from fissile.plan.groups.candidates import Candidates, steps_for
 from fissile.plan.groups.config import GroupConfig, RowSchedule
 from fissile.plan.groups.cost import Resources
-from fissile.plan.timeline.schedule import ROLES, Schedule, ScheduledNode
+from fissile.plan.timeline.schedule import ROLES, Schedule, ScheduledNode, accumulates
 from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, VOLUME, Offer
 
 LONGEST_CALL = 1e8
@@ -54,7 +54,7 @@ def alone(
     for offer in scheduled.offers:
         sizes = (extents, most_items, traffic, offer.granule, offer.weight_bytes, offer.scratch)
         costs = (offer.cycles, offer.repeated, offer.pixels_per_pass, offer.sequential)
-        kind = (scheduled.axes, *sizes, *costs)
+        kind = (scheduled.axes, accumulates(scheduled.node), *sizes, *costs)
         if kind not in known:
             items = round_up(most_items, scheduled.granule(offer, BATCH))
             known[kind] = [
@@ -105,7 +105,8 @@ def _task_sizes(
     if threads == 1 or offer.sequential:
         return found
     # More tasks than threads let those that are quick take over from those that are not.
-    for parts, role in product((threads, 4 * threads), (ROWS, COLUMNS, CHANNELS)):
+    roles = (CHANNELS,) if accumulates(scheduled.node) else (ROWS, COLUMNS, CHANNELS)
+    for parts, role in product((threads, 4 * threads), roles):
         batches = gcd(parts, extents[BATCH]) if extents[BATCH] < 4 * parts else parts
         steps = [steps_for(extents[BATCH], batches, scheduled.granule(offer, BATCH)), *extents[1:]]
         step = steps_for(extents[role], parts // batches, scheduled.granule(offer, role))

@@ -24,7 +24,7 @@ from fissile.plan.groups.cost import Resources
 from fissile.plan.groups.parts import Parts, TaskSample, hull, needed_parts
 from fissile.plan.groups.rings import RingBounds, keeps_in_step, size_within
 from fissile.plan.groups.search_space import SearchSpace
-from fissile.plan.timeline.schedule import STREAMED, Buffer, Schedule
+from fissile.plan.timeline.schedule import STREAMED, Buffer, Schedule, accumulates
 from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, Offer
 
 MOST_WORK = 2.5
@@ -249,7 +249,7 @@ class GroupEstimate:
         self._scratch_bytes = np.maximum(self._scratch_bytes, scratch)
         self._is_sequential |= any(offer.sequential for offer in scheduled.offers)
         for role in STREAMED:
-            if not stage.blocks[role]:
+            if not stage.blocks[role] or (role != BATCH and accumulates(scheduled.node)):
                 earlier = self._overlaps.get(scheduled.buffer, False)
                 self._overlaps[scheduled.buffer] = earlier | (space.counts[role] > 1)
         for value in scheduled.tensors:

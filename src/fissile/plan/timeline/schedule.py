@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from fissile.arithmetic import round_up
-from fissile.ir.access import AxisMap, Bounds, Follows, Window
+from fissile.ir.access import Access, AxisMap, Bounds, Follows, Window
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.size import (
     Symbol,
@@ -24,6 +24,7 @@ from fissile.ir.size import (
     upper_bound,
 )
 from fissile.ir.types import TensorType
+from fissile.ops.integer.sums import RunningSum
 from fissile.ops.move import Concat
 from fissile.plan.timeline.axes import assign_axes
 from fissile.plan.timeline.join import Join
@@ -38,6 +39,19 @@ ROLES = range(CHANNELS + 1)
 STREAMED = range(COLUMNS + 1)
 """The roles along which a group of nodes is cut: batch, rows and columns."""
 _MOST_SLACK = 16
+
+
+def accumulates(node: Node) -> bool:
+    """Whether the node's regions are those of its input, each of which adds to its whole output.
+
+    It can only end a group, and one thread must take all rows and columns of an item, in order.
+    """
+    return isinstance(node.op, RunningSum)
+
+
+def region_access(node: Node) -> Access:
+    """What a region of the node's kernel reads."""
+    return (tuple(map(Window, range(node.output.rank))),) if accumulates(node) else node.access
 
 
 @dataclass(eq=False)
@@ -163,7 +177,8 @@ class ScheduledNode:
 
     def exact_extent(self, role: int) -> int:
         axis = self.axes[role]
-        return 1 if axis is None else self.node.output.shape[axis]
+        domain = self.node.inputs[0] if accumulates(self.node) else self.node.output
+        return 1 if axis is None else domain.shape[axis]
 
     def granule(self, offer: Offer | None, role: int) -> int:
         axis = self.axes[role]
@@ -262,8 +277,8 @@ class Schedule:
             node, placement, self.axes[output], self.buffers[output], tensors, wave
         )
         scheduled.is_symbolic = any(is_symbolic(*x.shape) for x in tensors)
-        scheduled.escapes = output in self._external or output.type.size == 0
-        for value, maps in zip(node.inputs, node.access, strict=True):
+        scheduled.escapes = output in self._external or output.type.size == 0 or accumulates(node)
+        for value, maps in zip(node.inputs, region_access(node), strict=True):
             if value in self._positions:
                 self._connect(self._positions[value], scheduled, position, maps)
         # Short branches are pulled first, so that they are done with the rows that long ones pass.
@@ -271,7 +286,8 @@ class Schedule:
             key=lambda edge: (self.nodes[edge.source].depth, edge.bounds[ROWS].high)
         )
         scheduled.depth = self.nodes[scheduled.edges[-1].source].depth + 1 if scheduled.edges else 0
-        self._positions[output] = position
+        if not accumulates(node):
+            self._positions[output] = position
         self.nodes.append(scheduled)
 
     def _connect(

@@ -18,7 +18,7 @@ from fissile.ir.size import typical
 from fissile.ops.move import Concat
 from fissile.plan.arena import Block, loads
 from fissile.plan.timeline.join import join
-from fissile.plan.timeline.schedule import STREAMED, Schedule
+from fissile.plan.timeline.schedule import STREAMED, Schedule, accumulates, region_access
 from fissile.plan.timeline.storage import copy_of
 from fissile.targets.cpu import CPU
 from fissile.targets.offer import Axes
@@ -81,7 +81,7 @@ class SweepMaker:
     def _input_levels(self, node: Node) -> Iterator[int]:
         axes = self._axes[node.output]
         is_pieced = isinstance(node.op, Concat) and node.op.axis in axes[: len(STREAMED)]
-        for x, maps in zip(node.inputs, node.access, strict=True):
+        for x, maps in zip(node.inputs, region_access(node), strict=True):
             if x in self._producers:
                 rule = None if (axis := self._axes[x].rows) is None else maps[axis]
                 follows = isinstance(rule, Follows) and rule.axis == axes.rows
@@ -90,7 +90,8 @@ class SweepMaker:
                 )
                 if is_read_whole:
                     self._whole.add(x)
-                yield self._levels[x] + (is_read_whole and self._rows(x) > 1)
+                ends_level = is_read_whole and self._rows(x) > 1
+                yield self._levels[x] + (ends_level or accumulates(self._producers[x]))
 
     def choices(self) -> Iterator[Sweeps]:
         """With ever fewer checkpoints. Each saves at least half the memory of the one before."""

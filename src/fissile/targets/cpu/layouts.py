@@ -11,6 +11,7 @@ from fissile.ops.control import Result
 from fissile.ops.conv import Conv, Convolution
 from fissile.ops.elementwise import Fused, core_of
 from fissile.ops.integer.resize import IntegerBilinear
+from fissile.ops.integer.sums import RunningSum
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import DepthToSpace, SpaceToDepth
 from fissile.ops.narrow import NarrowGather, NarrowMatMul
@@ -46,7 +47,7 @@ def demands(node: Node) -> Demand | None:
     if isinstance(op, Recurrent):
         inputs = [ANY if x.constant else Want(innermost=(x.rank - 1,)) for x in node.inputs]
         return Demand(tuple(inputs), Want(innermost=(FEATURES,)))
-    is_by_pixels = isinstance(op, BlockReduce) and op.is_by_pixels
+    is_by_pixels = isinstance(op, RunningSum) or (isinstance(op, BlockReduce) and op.is_by_pixels)
     if not (isinstance(op, ALONG_CHANNELS) or is_by_pixels) or node.output.rank < 3:
         return None
     order = channels_last(node.output.rank)

@@ -26,6 +26,7 @@ INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
 
 BEYOND_THE_OPSET = {
     "block_reduce",
+    "running_sum",
     "non_zero",
     "unique",
     "suppress",

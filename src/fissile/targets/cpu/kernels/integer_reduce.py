@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fissile.ir.size import typical
 from fissile.ir.types import INT32, INT64, UINT8, DType
-from fissile.ops.integer.sums import WideningSum
+from fissile.ops.integer.sums import RunningSum, WideningSum
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.targets.cpu.dsl import Int, Val, Variable, known, minimum, select
+from fissile.targets.cpu.frame import Frame, Kernel
 from fissile.targets.cpu.kernels.reduce import ReduceKernel, reduce
 from fissile.targets.cpu.machine import Machine
-from fissile.targets.cpu.nests.nest import lanes_for
+from fissile.targets.cpu.nests.nest import lanes_for, strips
 from fissile.targets.cpu.nests.reduction import Reducer, VectorRef
 from fissile.targets.cpu.target import CPU, Context
+from fissile.targets.cpu.tiling.window import image_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
@@ -38,6 +41,37 @@ class Widening(ReduceKernel):
     def _fold(self, reducer: Reducer, dtype: DType, count: Int) -> list[Val]:
         zero = reducer.code.constant(0, self.wide)
         return reducer.total(zero, lambda ref: ref.load().to(self.wide))
+
+
+@kernel(CPU, RunningSum)
+def running_sum(context: Context[RunningSum]) -> Iterator[Offer]:
+    (x,), lanes = context.types, context.machine.lanes_of(INT32)
+    if context.epilogue.body is None:
+        cycles = 20 + 1.5 * typical(x.size) / lanes
+        code, granule = RunningSumKernel(), (1, lanes, 1, 1)
+        yield Offer("running sum", code, cycles, granule, image_axes(x.rank), epilogue=False)
+
+
+@dataclass(frozen=True)
+class RunningSumKernel(Kernel):
+    """Adds a region of the input to the output. The region with the first pixel must come first."""
+
+    def emit(self, frame: Frame) -> None:
+        code, x, y = frame.code, frame.input(0), frame.output
+        batch, channels, rows, columns = frame.region
+        lanes, resumes = frame.machine.lanes_of(INT32), rows.start + columns.start > 0
+        for n in code.loop(*batch):
+            for ((first, filled),) in strips(code, channels.size, lanes):
+                c = channels.start + first
+                result, total = y.at(n, c, 0, 0), Variable(code.constant(0, INT32, lanes))
+                for has_total in code.either(resumes):
+                    if has_total:
+                        total.value = result.load(lanes, filled, y.strides[1])
+                for row in code.loop(*rows):
+                    for column in code.loop(*columns):
+                        pixel = x.at(n, c, row, column).load(lanes, filled, x.strides[1])
+                        total.value += pixel.to(INT32)
+                result.store(total.value, filled, y.strides[1])
 
 
 @kernel(CPU, Reduce, priority=1)
