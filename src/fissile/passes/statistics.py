@@ -49,9 +49,9 @@ def use_running_sums(graph: Graph, threads: int) -> Graph:
         if isinstance(op, AveragePool) and is_streamed(x := node.inputs[0]) and _is_global(op, x):
             return _rounded_mean(b, b.apply(RunningSum(), b[x]), prod(op.kernel), node.output.type)
         if isinstance(op, Reduce) and op.kind is Reduction.SUM and op.axes == (2, 3):
-            x = widened_input(node.inputs[0])
-            if x is not None and is_streamed(x) and graph.sole_consumer(node.inputs[0]) is not None:
-                return b.reshape(b.apply(RunningSum(), b[x]), node.output.shape)
+            narrow = widened_input(wide := node.inputs[0])
+            if narrow is not None and is_streamed(narrow) and graph.sole_consumer(wide) is not None:
+                return b.reshape(b.apply(RunningSum(), b[narrow]), node.output.shape)
         return None
 
     return visit(graph, rule)

@@ -62,7 +62,7 @@ class RunningSum(Op):
         return TensorType((*x.shape[:2], 1, 1), INT32)
 
     def evaluate(self, x: Array) -> Array:
-        return x.sum((2, 3), INT32, keepdims=True)
+        return np.asarray(x.sum((2, 3), INT32, keepdims=True))
 
     def access(self, x: TensorType) -> Access:
         return ((Window(0), Window(1), Whole(), Whole()),)
