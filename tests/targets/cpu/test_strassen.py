@@ -48,8 +48,8 @@ def test_balanced_rows_take_seven_products_and_are_accurate():
     x, w = operands()
     found, expected = multiply(x, w)
     assert_each_row_is_close(found, expected)
-    apart, _ = multiply(x * (np.arange(ROWS) % 2)[:, None], w)
-    assert (found[1:-1:2] != apart[1:-1:2]).mean() > 0.5
+    apart, _ = multiply(x * (np.arange(ROWS) % 4 > 0)[:, None], w)
+    assert (found[1::4] != apart[1::4]).mean() > 0.5
 
 
 @pytest.mark.parametrize("factor", [np.nan, np.inf, 1e30, 1e4, 100, 10, 1e-4, 1e-30, 0])
@@ -88,7 +88,8 @@ def test_a_filter_bank_picks_out_small_inputs():
 @pytest.mark.parametrize(
     ("op", "shapes"),
     [
-        (MatMul(), [(2, 215, 192), (1, 192, 48)]),
+        (MatMul(), [(215, 192), (192, 48)]),
+        (MatMul(), [(2, 3, 43, 192), (1, 1, 192, 48)]),
         (Conv((2,), (3,), ((0, 0),)), [(1, 192, 203), (32, 192, 2)]),
         (Conv((1, 2), (2, 1), ((0, 0), (0, 0))), [(2, 192, 13, 19), (48, 192, 2, 2)]),
     ],

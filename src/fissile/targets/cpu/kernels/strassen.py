@@ -7,11 +7,11 @@ That takes 7/8 of the multiplies (`tiling/seven_products.py`), wherever it is ab
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.size import always_equal
-from fissile.ir.types import BOOL, FLOAT32, Array
+from fissile.ir.types import FLOAT32, Array
 from fissile.ops.conv import Conv
 from fissile.ops.matmul import MatMul
 from fissile.targets.cpu.dsl import Int, Val, Variable, known, maximum, minimum
@@ -25,14 +25,14 @@ from fissile.targets.cpu.tiling.matrices import choose_product_tile, k_block_of,
 from fissile.targets.cpu.tiling.prefetch import L2, prefetch_range
 from fissile.targets.cpu.tiling.seven_products import BlockProduct, BlockShape
 from fissile.targets.cpu.tiling.tile import RegisterTile
-from fissile.targets.cpu.tiling.window import WindowAxis, as_image
-from fissile.targets.offer import Offer
+from fissile.targets.cpu.tiling.window import WindowAxis
+from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
 from fissile.targets.summation import CARRY_EVERY
 
 _LEAST_PIXELS, _LEAST_DEPTH = 96, 192
 """A smaller layer would spend on additions what it saves."""
-_FEW_PIXELS, _MOST_PIXELS = 32, 208
+_FEW_PIXELS, _MOST_PIXELS = 40, 208
 """A block of fewer pixels takes all eight products, and one of more is cut."""
 _MOST_DEPTH = 2048
 """The longest K block, which bounds the scratch."""
@@ -43,8 +43,8 @@ _PIXELS_AHEAD = 6
 def strassen(context: Context[MatMul | Conv]) -> Iterator[Offer]:
     if (layer := _layer(context)) is None:
         return
-    machine, filters, pixels = context.machine, layer.filters, layer.width * layer.height
-    tile = choose_product_tile(machine, filters, None)
+    machine, filters, pixels = context.machine, layer.filters, layer.row_count * layer.width
+    tile = usual = choose_product_tile(machine, filters, None)
     # With symbolic sizes, another tile would have the weights packed twice.
     if filters % (2 * tile.channels) and (context.fixed or layer.kind != "matmul"):
         tile = RegisterTile(6, 2, machine.lanes)
@@ -53,34 +53,22 @@ def strassen(context: Context[MatMul | Conv]) -> Iterator[Offer]:
     is_divisible = filters % width == k_block % (2 * tile.lanes) == layer.depth % k_block == 0
     if not is_divisible or k_block > _MOST_DEPTH or depth > k_block * CARRY_EVERY:
         return
-    most = min(layer.row_count * layer.width, _MOST_PIXELS) if context.fixed else _MOST_PIXELS
+    most = min(pixels, _MOST_PIXELS) if context.fixed else _MOST_PIXELS
     shape = BlockShape(round_up(ceil_div(most, 2), tile.pixels), k_block // 2, tile)
-
-    def matrix(weights: Array) -> Array:
-        return layer.arranged(weights).transpose(0, 3, 4, 2, 1).reshape(depth, filters)
-
-    form, size = (
-        (layer.kind, context.types[1].shape, tile.vectors, tile.lanes, k_block),
-        depth * filters,
-    )
-    panels = context.pack_floats(1, form, size, lambda w: pack_k_blocks(matrix(w), tile, k_block))
-    balance = context.pack(
-        1,
-        (form, "balance"),
-        4 * (depth + size // (k_block * width)),
-        lambda w: weight_balance(matrix(w), k_block, tile.channels),
-    )
-    count = layer.row_count // layer.height * round_up(pixels, 2 * tile.pixels)
-    products, packing = (
-        depth * tile.step_cycles(None, filters) * (7 / 8 + 12 / k_block),
-        depth * 1.2,
+    count = round_up(pixels, 2 * tile.pixels)
+    # Starting and ending a tile's sums costs as much as so many steps.
+    overhead = 12 if tile == usual else 28
+    products = depth * usual.step_cycles(None, filters) * (7 / 8 + overhead / k_block)
+    packing = depth * 1.2
+    code = Strassen(
+        _image_axes(layer), layer.rows, layer.columns, layer.depth, filters, shape, context.epilogue
     )
     offer = Offer(
         f"strassen {tile}",
-        Strassen(layer.rows, layer.columns, layer.depth, filters, shape, context.epilogue),
+        code,
         count * (products + packing + filters / tile.lanes * context.store_cycles),
         (),
-        weights=(balance, panels),
+        weights=_weights(layer, tile, k_block),
         packed=frozenset({1}),
         scratch=round_up(shape.scratch_bytes, 64),
         in_place=context.epilogue_operands if k_block == depth else frozenset(),
@@ -88,26 +76,55 @@ def strassen(context: Context[MatMul | Conv]) -> Iterator[Offer]:
         pixels_per_pass=_MOST_PIXELS,
         warm_up=tile.pixels / (1 if layer.kind == "matmul" else layer.width),
     )
-    yield layer.node_offer(offer, width)
+    yield replace(layer.node_offer(offer, width), code=code)
+
+
+def _weights(layer: ConvLayer, tile: RegisterTile, k_block: int) -> tuple[Weights, Weights]:
+    """What `weight_balance` finds, and the panels."""
+    context, w = layer.context, layer.context.types[1]
+    form = (layer.kind, w.shape, tile.vectors, tile.lanes, k_block)
+    findings = w.size // layer.filters + w.size // (k_block * 2 * tile.channels)
+
+    def matrix(weights: Array) -> Array:
+        return layer.arranged(weights).transpose(0, 3, 4, 2, 1).reshape(-1, layer.filters)
+
+    def balance(weights: Array) -> Array:
+        return weight_balance(matrix(weights), k_block, tile.channels)
+
+    def panels(weights: Array) -> Array:
+        return pack_k_blocks(matrix(weights), tile, k_block)
+
+    return context.pack(1, (form, "balance"), 4 * findings, balance), context.pack_floats(
+        1, form, w.size, panels
+    )
+
+
+def _image_axes(layer: ConvLayer) -> tuple[int | None, ...]:
+    """The result's axes that serve as batch, channels, rows and columns."""
+    others = [axis for axis in range(layer.context.result.rank) if axis != layer.channel_axis]
+    *outer, columns = others
+    batch, rows = (*outer, None, None)[:2]
+    return batch, layer.channel_axis, rows, columns
 
 
 def _layer(context: Context[MatMul | Conv]) -> ConvLayer | None:
     """The node as a layer, if it is of a kind and a size that gain."""
     (x, w), op, machine = context.types, context.op, context.machine
     is_float = x.dtype == context.result.dtype == context.weight_type == FLOAT32
-    # The gain was measured with AVX2. Wider vectors leave the additions less time to hide in.
-    if not (
-        is_float and context.is_constant(1) and w.size and machine.is_x86 and machine.lanes == 8
-    ):
+    # The gain is a few percent, and has been measured only with AVX2.
+    is_avx2 = machine.is_x86 and machine.lanes == 8
+    if not (is_avx2 and is_float and context.is_constant(1) and w.size and x.rank <= 4):
         return None
     if isinstance(op, MatMul):
         is_plain = op == MatMul() and w.size == w.shape[-2] * w.shape[-1]
         layer = ConvLayer.of_matmul(context) if is_plain else None  # type: ignore[arg-type]
     else:
         is_unpadded = all(always_equal(pad, 0) for pads in op.pads for pad in pads)
-        is_plain = is_unpadded and op.groups == 1 and x.rank <= 4
+        is_plain = is_unpadded and op.groups == 1
         layer = ConvLayer.of_convolution(context) if is_plain else None  # type: ignore[arg-type]
-    is_large = layer and layer.width * layer.height >= _LEAST_PIXELS and layer.depth >= _LEAST_DEPTH
+    is_large = (
+        layer and layer.row_count * layer.width >= _LEAST_PIXELS and layer.depth >= _LEAST_DEPTH
+    )
     return layer if is_large else None
 
 
@@ -118,6 +135,7 @@ class Strassen(Kernel):
     The sums of earlier K blocks wait in the output.
     """
 
+    axes: tuple[int | None, ...]
     rows: WindowAxis
     columns: WindowAxis
     depth: int
@@ -126,7 +144,7 @@ class Strassen(Kernel):
     epilogue: Epilogue
 
     def emit(self, frame: Frame) -> None:
-        frame = as_image(frame)
+        frame = frame.picked(self.axes)
         code, (batch, channels, rows, columns) = frame.code, frame.region
         tile, k_block = self.shape.tile, 2 * self.shape.half
         width, depth = 2 * tile.channels, self.rows.size * self.columns.size * self.depth
@@ -145,19 +163,13 @@ class Strassen(Kernel):
 
     def _pack(self, frame: Frame, product: BlockProduct, block: Range, k: Int) -> Val:
         """Gives `product` the pixels of the K block from `k`. Tells if any pair is unbalanced."""
-        code, source, tap = frame.code, frame.input(0), k // self.depth
+        source, tap = frame.input(0), k // self.depth
         down = tap // self.columns.size * self.rows.dilation
         across = tap % self.columns.size * self.columns.dilation
-        upper, found = Variable(source.base), Variable(code.constant(0, BOOL))
         for i, n, y, x in _pixels(frame, block):
             row, column = y * self.rows.stride + down, x * self.columns.stride + across
-            lower, is_second = source.at(n, k % self.depth, row, column), (i & 1).equals(1)
-            upper.value = lower.unless(is_second, upper.value)
-            # A last pixel that has no partner pairs with itself.
-            with code.when(is_second | (i + 1).equals(block.size)):
-                pair, energies = (upper.value, lower), frame.weights[0].to(FLOAT32) + k
-                found.value |= product.pack(i >> 1, pair, source.strides[1], energies)
-        return found.value
+            product.locate(i, source.at(n, k % self.depth, row, column))
+        return product.pack(source.strides[1], frame.weights[0].to(FLOAT32) + k)
 
     def _store(
         self, frame: Frame, sums: list[Val], at: tuple[Int, ...], k: Int, depth: int

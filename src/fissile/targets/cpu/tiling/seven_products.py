@@ -1,20 +1,22 @@
 """The product of 2x2 blocks in scratch, by Winograd's form of Strassen's algorithm.
 
-The left blocks are the two pixels of each pair by the two halves of a K block, and the right ones
-are those halves by two panels. Differences of weights are formed inside the tiles of the step
-before the one that reads them, where that costs almost nothing, and so are never stored for long.
+The left blocks are the upper and lower pixels by the two halves of a K block, and the right ones
+are those halves by two panels. Pixels are upper and lower by turns, a tile's height at a time, and
+two that are that far apart make a pair. Differences of weights are formed inside the tiles of the
+step before the one that reads them, where that costs almost nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import chain, product
 from typing import NamedTuple
 
-from fissile.ir.types import FLOAT32, INT32
-from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, select
+from fissile.arithmetic import ceil_div
+from fissile.ir.types import BOOL, FLOAT32, INT32
+from fissile.targets.cpu.dsl import Bool, Int, Pointer, Val, Variable, minimum, select
 from fissile.targets.cpu.tiling.accumulators import Accumulators, one_each
 from fissile.targets.cpu.tiling.balance import BalanceTest
 from fissile.targets.cpu.tiling.prefetch import L1, LINE, Prefetcher, prefetch_range
@@ -77,7 +79,7 @@ class BlockShape:
     @property
     def scratch_bytes(self) -> int:
         a, b, c = self.sizes
-        return 4 * (len(A) * a + 2 * b + len(C) * c + self.pairs)
+        return 4 * (len(A) * a + 2 * b + len(C) * c + self.pairs) + 2 * 8 * self.pairs
 
 
 class BlockProduct:
@@ -90,13 +92,10 @@ class BlockProduct:
         self._buffers = self._a_start + len(A) * self._a_size
         self._c_start = self._buffers + 2 * self._b_size
         self._is_unbalanced = self._c(len(C), 0).to(INT32)
-        self._tiles = (pixels + (2 * shape.tile.pixels - 1)) // (2 * shape.tile.pixels)
+        self._addresses = (self._is_unbalanced + shape.pairs).to(self._code.word)
+        self._pixels, self._tiles = pixels, ceil_div(pixels, 2 * shape.tile.pixels)
         self._pairs = self._tiles * shape.tile.pixels
         self._zero(self._c(C.ZERO, 0), self._pairs * shape.tile.channels)
-        for pair in self._code.loop(pixels // 2, self._pairs):  # these only fill the last tile
-            self._is_unbalanced[pair] = 0
-            for block in self._code.loop(len(A)):
-                self._zero(self._a(block, pair), shape.half)
 
     def _a(self, block: Int, pair: Int) -> Pointer:
         return self._a_start + (block * self._a_size + pair * self._half)
@@ -112,13 +111,40 @@ class BlockProduct:
         for i in self._code.loop(0, count, self._tile.lanes):
             (start + i).store(self._code.constant(0, FLOAT32, self._tile.lanes))
 
-    def pack(self, pair: Int, pixels: Sequence[Pointer], stride: Int, energies: Pointer) -> Val:
-        """Fills a pair's rows of A, and tells whether it is unbalanced."""
-        lanes, halves = self._tile.lanes, (0, self._half)
-        test = BalanceTest(self._code, lanes)
+    def locate(self, pixel: Int, start: Pointer) -> None:
+        """Notes where a pixel's K block begins, for `pack`."""
+        self._addresses[pixel] = start.address()
+
+    def _starts(self, pair: Int) -> list[Pointer]:
+        """The K blocks of a pair. The last pixel stands in for those that fill the last tile."""
+        height = self._tile.pixels
+        upper = pair + pair // height * height
+        pixels = (minimum(pixel, self._pixels - 1) for pixel in (upper, upper + height))
+        return [self._code.pointer(self._addresses[pixel], FLOAT32) for pixel in pixels]
+
+    def pack(self, stride: Int, energies: Pointer) -> Val:
+        """Fills A from channels that are `stride` apart. Tells whether any pair is unbalanced."""
+        found = Variable(self._code.constant(0, BOOL))
+        for pair in self._code.loop(self._pairs):
+            fails = self._pack_pair(pair, stride, energies)
+            self._is_unbalanced[pair] = fails.to(INT32)
+            found.value |= fails
+        return found.value
+
+    def _pack_pair(self, pair: Int, stride: Int, energies: Pointer) -> Val:
+        lanes, halves, test = (
+            self._tile.lanes,
+            (0, self._half),
+            BalanceTest(self._code, self._tile.lanes),
+        )
+        pixels, following = self._starts(pair), self._starts(pair + 1)
         for k in self._code.loop(0, self._half, lanes):
-            starts = (pixel + (k + half) * stride for pixel in pixels for half in halves)
-            a11, a12, a21, a22 = (start.load(lanes, stride=stride) for start in starts)
+            offsets = [(k + half) * stride for half in halves]
+            a11, a12, a21, a22 = (
+                (x + at).load(lanes, stride=stride) for x in pixels for at in offsets
+            )
+            for start, at in product(following, offsets):
+                (start + at).prefetch(L1)
             s1 = a21 + a22
             s2 = s1 - a11
             for block, value in zip(
@@ -126,9 +152,7 @@ class BlockProduct:
             ):
                 (self._a(block, pair) + k).store(value)
             test.add((a11, a12), (a21, a22), [(energies + k + half).load(lanes) for half in halves])
-        fails = test.fails()
-        self._is_unbalanced[pair] = fails.to(INT32)
-        return fails
+        return test.fails()
 
     def multiply(self, panels: Pointer, all_take_eight: Val, some_take_eight: Val) -> None:
         """Fills C for two panels. The steps are a table, so that all share one tile's code."""
@@ -136,7 +160,8 @@ class BlockProduct:
         numbers = list(chain(*_SEVEN, *_EIGHT))
         table = code.stack(INT32, len(numbers))
         table.store(code.vector(numbers, INT32))
-        last = len(_SEVEN) + select(all_take_eight | some_take_eight, len(_EIGHT), 0)
+        some_take_eight |= all_take_eight | self._lacks_lower(self._pairs - tile.pixels)
+        last = len(_SEVEN) + select(some_take_eight, len(_EIGHT), 0)
         for number in code.loop(select(all_take_eight, len(_SEVEN), 0), last):
             fields = (code.index(table[number * width + i]) for i in range(width))
             to, start, left, right, ahead, *formed = fields
@@ -146,8 +171,9 @@ class BlockProduct:
             prefetcher = Prefetcher(panels + ahead * self._b_size, self._b_size, turns)
             for pair in code.loop(0, self._pairs, tile.pixels):
                 takes_eight = ((self._is_unbalanced + pair).load(tile.pixels) > 0).any()
-                takes_eight |= all_take_eight
-                with code.when(takes_eight.equals(number >= len(_SEVEN))):
+                takes_eight |= all_take_eight | self._lacks_lower(pair)
+                is_needless = (left >= A.A21) & self._lacks_lower(pair)
+                with code.when(takes_eight.equals(number >= len(_SEVEN)) & ~is_needless):
                     old, new = self._c(start, pair), self._c(to, pair)
                     found = self._product(
                         self._a(left, pair), self._b(panels, right), difference, prefetcher
@@ -160,6 +186,10 @@ class BlockProduct:
                         self._zero(self._c(C.SHARED, pair), tile.pixels * tile.channels)
             with code.repeat_while(difference.is_unfinished):
                 difference.advance()
+
+    def _lacks_lower(self, pair: Int) -> Bool:
+        """Whether the tile from this pair on has only upper pixels, which need four products."""
+        return 2 * pair + self._tile.pixels >= self._pixels
 
     def _product(
         self, left: Pointer, right: Pointer, difference: _Difference, prefetcher: Prefetcher
@@ -182,12 +212,10 @@ class BlockProduct:
 
     def results(self, pixel: Val) -> list[Val]:
         """The vectors of one pixel, across both panels."""
-        lanes, row = self._tile.lanes, (pixel & 1) * 2
+        lanes, height = self._tile.lanes, self._tile.pixels
+        pair, row = pixel // (2 * height) * height + pixel % height, (pixel // height & 1) * 2
         left, right, shared = (
-            [
-                (self._c(block, pixel >> 1) + i * lanes).load(lanes)
-                for i in range(self._tile.vectors)
-            ]
+            [(self._c(block, pair) + i * lanes).load(lanes) for i in range(self._tile.vectors)]
             for block in (row, row + 1, C.SHARED)
         )
         return left + [a + b for a, b in zip(right, shared, strict=True)]
