@@ -164,6 +164,24 @@ def small_map_conv(rng):
 
 
 @corner
+def winograd_window(rng):
+    """Long, dilated or grouped windows of any rank, and sometimes an outlier under them."""
+    depth, filters, groups = pick(rng, (8, 16, 19)), pick(rng, (3, 16, 21)), pick(rng, (1, 1, 3))
+    window = [pick(rng, (1, 2, 3, 3, 4, 5, 7)) for _ in range(pick(rng, (1, 2, 2, 2, 3)))]
+    window[-pick(rng, (1, 2)[: len(window)])] = pick(rng, (3, 3, 5, 6, 8))
+    dilations = tuple(pick(rng, (1, 1, 2, 5)) for _ in window)
+    spans = [(k - 1) * d + 1 for k, d in zip(window, dilations, strict=True)]
+    pads = tuple(tuple(pick(rng, (0, span // 2, span - 1)) for _ in "ab") for span in spans)
+    least = [max(span - sum(pad), 1) for span, pad in zip(spans, pads, strict=True)]
+    extents = [n + between(rng, 0, 24 // len(window)) for n in least]
+    x = tensor(rng, (between(rng, 1, 2), groups * depth, *extents))
+    if flip(rng):
+        x.flat[between(rng, 0, x.size - 1)] = np.nan
+    w = tensor(rng, (groups * filters, depth, *window))
+    return example(Conv((1,) * len(window), dilations, pads, groups), x, w, constants=[1])
+
+
+@corner
 def winograd_volume(rng):
     """Any window across the planes, and sometimes an outlier in one of them."""
     depth, filters, taps = (

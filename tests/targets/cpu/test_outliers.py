@@ -62,6 +62,32 @@ def test_an_outlier_stays_in_its_windows(method, fill):
         assert_same(found, expected)
 
 
+@pytest.mark.parametrize(
+    ("window", "dilation"), [((5, 5), 1), ((3, 3), 3), ((1, 7), 1), ((4, 1), 2), ((2, 11), 2)]
+)
+def test_an_outlier_stays_in_long_and_dilated_windows(window, dilation):
+    rng, shape = np.random.default_rng(3), (1, 16, 11, 17)
+    spans = [(taps - 1) * dilation for taps in window]
+    op = Conv((1, 1), (dilation,) * 2, tuple((n // 2, n - n // 2) for n in spans))
+    weights = rng.normal(size=(16, 16, *window)).astype("f")
+    node = node_of(example(op, np.zeros(shape, "f"), weights, constants=[1]))
+    for offer in [offer for offer in offers_of(node, host()) if "F(" in offer.name]:
+        kernel = Call(node, offer, host())
+        for fill in [np.nan, np.inf, 1e30, 1e6, 1e4] * 8:
+            image = rng.normal(size=shape).astype("f")
+            y, x, height, width = (
+                between(rng, *ends) for ends in ((0, 10), (0, 16), (1, 9), (1, 9))
+            )
+            image[..., y : y + height, x : x + width] = fill
+            kernel.write((image, weights))
+            assert kernel.run() == 0
+            with np.errstate(invalid="ignore"):
+                expected = op.evaluate(image.astype("d"), weights.astype("d")).astype("f")
+            is_clean = op.evaluate((~(np.abs(image) < 100)).astype("f"), np.abs(weights)) == 0
+            assert_same(*(np.where(is_clean, y, 0) for y in (kernel.output.read(), expected)))
+            assert_same(kernel.output.read(), expected)
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("background", "hot"), [(0, 1e6), (1e-6, 10)])
 def test_a_hot_pixel_leaves_a_dark_image_dark(method, background, hot):

@@ -37,7 +37,7 @@ from fissile.targets.cpu.tiling.loops import blocks, runs
 from fissile.targets.cpu.tiling.outliers import PaddedInput
 from fissile.targets.cpu.tiling.prefetch import Prefetcher
 from fissile.targets.cpu.tiling.tile import RegisterTile, pack_panels
-from fissile.targets.cpu.tiling.window import WindowAxis, as_planes, image_axes
+from fissile.targets.cpu.tiling.window import WindowAxis, as_planes, image_axes, window_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
@@ -49,7 +49,7 @@ _FEWEST_CHANNELS = 16
 
 def _applies(context: Context[Conv]) -> bool:
     (x, w), zero = context.types, context.op.weight_zero
-    if not (w.rank == 4 and is_plain_3x3(context, (INT8, UINT8)) and can_pack(context)):
+    if not (is_plain_3x3(context, (INT8, UINT8)) and can_pack(context)):
         return False
     if w.dtype.itemsize > 1 or not holds(w.dtype, zero) or w.shape[1] < _FEWEST_CHANNELS:
         return False
@@ -72,9 +72,9 @@ def integer_winograd(context: Context[Conv]) -> Iterator[Offer]:
     most = 12 if resident else max(machine.l2 // 2 // (2 * POSITIONS * (depth + 32)), 12)
     is_even = context.fixed and tile_count and (tile_count <= 4 * most or not resident)
     chunk = ceil_div(tile_count, ceil_div(tile_count, most)) if is_even else most
-    tile, before = paired_tile(machine, chunk, filters, INT16), (op.pads[0][0], op.pads[1][0])
+    tile, windows = paired_tile(machine, chunk, filters, INT16), window_axes(op, (3, 3))
     code = IntegerWinograd(
-        depth, filters, before, tile, chunk, not resident, packed.epilogue, op.input_zero
+        depth, filters, windows, tile, chunk, not resident, packed.epilogue, op.input_zero
     )
 
     def table(_: Array) -> Array:
@@ -120,7 +120,7 @@ class IntegerWinograd(Kernel, ElementFormat[Val]):
 
     depth: int
     filters: int
-    before: tuple[int, int]
+    windows: tuple[WindowAxis, WindowAxis]
     tile: RegisterTile
     chunk: int
     prefetches: bool
@@ -154,7 +154,7 @@ class IntegerWinograd(Kernel, ElementFormat[Val]):
         code, (batch, channels, rows, columns) = frame.code, frame.region
         across, lanes = ceil_div(columns.size, SIZE), 2 * self.tile.lanes
         total, transformed = across * ceil_div(rows.size, SIZE), frame.scratch.to(INT16)
-        source = PaddedInput(frame, WindowAxis(), self.before, self.depth, lanes, self.input_zero)
+        source = PaddedInput(frame, WindowAxis(), self.windows, self.depth, lanes, self.input_zero)
 
         def corner(index: Int) -> tuple[Int, Int]:
             return rows.start + index // across * SIZE, columns.start + index % across * SIZE
@@ -178,7 +178,7 @@ class IntegerWinograd(Kernel, ElementFormat[Val]):
 
     def _transform(self, source: PaddedInput, n: Int, y: Int, x: Int, to: Pointer) -> None:
         code, view, side = to.code, source.view, range(SIDE)
-        top, left = y - self.before[0], x - self.before[1]
+        top, left = y - self.windows[0].before, x - self.windows[1].before
         lines = [view.at(n, 0, top + i, left) for i in side]
         fits = (top + SIDE <= source.bottom) & (left + SIDE <= source.right)
         for whole in code.either((top >= 0) & (left >= 0) & fits):

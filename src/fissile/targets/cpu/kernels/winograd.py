@@ -1,5 +1,7 @@
 """Winograd's F(m x m, 3 x 3): a tile of m x m outputs from (m + 2)^2 multiplies, not 9 m^2.
 
+Other windows with a stride of 1 come down to that, or to F(m, 3) along one axis (`TileAxis`).
+
 Winograd tiles are taken a chunk at a time. Their inputs are transformed into scratch. For each
 panel of output channels, each of the (m + 2)^2 positions is then one matrix product over the chunk,
 and the products are transformed back and stored.
@@ -15,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
+from typing import cast
 
 import numpy as np
 
@@ -22,63 +25,79 @@ from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.size import is_symbolic, typical
 from fissile.ir.types import BOOL, FLOAT32, Array, DType
 from fissile.ops.conv import Conv
-from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, Val, Variable, minimum
+from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable, known, minimum
 from fissile.targets.cpu.epilogue import Epilogue
-from fissile.targets.cpu.frame import Frame, Kernel, Range
+from fissile.targets.cpu.frame import Frame, Kernel, Range, TensorView
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling import toom_cook
 from fissile.targets.cpu.tiling.accumulators import Accumulators, one_each
 from fissile.targets.cpu.tiling.loops import blocks, runs
-from fissile.targets.cpu.tiling.outliers import TAPS, OutlierTest, PaddedInput, convolve_directly
+from fissile.targets.cpu.tiling.outliers import OutlierTest, PaddedInput, convolve_directly
 from fissile.targets.cpu.tiling.prefetch import L1, L2, Prefetcher
 from fissile.targets.cpu.tiling.tile import InnerAxis, RegisterTile, choose_tile, pack_panels
+from fissile.targets.cpu.tiling.tile_axis import TAPS, TileAxis
 from fissile.targets.cpu.tiling.weight_formats import load_weights
-from fissile.targets.cpu.tiling.window import Planes, WindowAxis, as_planes, image_axes
+from fissile.targets.cpu.tiling.window import Planes, WindowAxis, as_planes, image_axes, window_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
 _NEAR, _FAR = 0.625, 2.5
 """The sizes of scratch to choose from, as multiples of L2."""
+_TILE_CYCLES = 60
+"""What a Winograd tile takes to find its place, and to test for outliers."""
 
 
 def _grid(code: Code, rows: Int, columns: Int) -> Iterator[tuple[Int, Int]]:
     return ((i, j) for i in code.loop(rows) for j in code.loop(columns))
 
 
-def is_plain_3x3(context: Context[Conv], dtypes: Sequence[DType] = (FLOAT32,)) -> bool:
-    """Whether the window is 3x3 and dense within an image, or within each plane of a volume."""
+def has_winograd_tiles(context: Context[Conv], dtypes: Sequence[DType] = (FLOAT32,)) -> bool:
+    """Whether the weights are constant, and each window within an image meets the input."""
     (x, w), op = context.types, context.op
-    is_dense = op.strides[-2:] == op.dilations[-2:] == (1, 1) and op.groups == 1
-    is_plain = is_dense and w.shape[-2:] == (3, 3) and w.rank <= 5
-    # With more padding than this, a window could hold no pixel for `OutlierTest` to sample.
-    amounts = [n for pad in op.pads for n in pad]
-    meets_input = 0 not in x.shape and not is_symbolic(*amounts) and max(amounts[-4:]) < TAPS
-    return is_plain and meets_input and x.dtype in dtypes and context.is_constant(1)
+    if w.rank > 5 or 0 in (*x.shape, w.size) or is_symbolic(*(n for pad in op.pads for n in pad)):
+        return False
+    windows = window_axes(op, w.shape[2:])
+    # With more padding, a window could hold no pixel for `OutlierTest` to sample.
+    fit = all(axis.stride == 1 and max(axis.before, axis.after) < axis.span for axis in windows)
+    is_long = max(axis.size for axis in windows) >= TAPS
+    return fit and is_long and x.dtype in dtypes and context.is_constant(1)
+
+
+def is_plain_3x3(context: Context[Conv], dtypes: Sequence[DType] = (FLOAT32,)) -> bool:
+    """Whether it is a dense 3x3 layer of an image, with Winograd tiles."""
+    op = context.op
+    is_dense = context.types[1].shape[2:] == (3, 3) and op.dilations == (1, 1) and op.groups == 1
+    return is_dense and has_winograd_tiles(context, dtypes)
 
 
 @kernel(CPU, Conv, priority=1)
 def winograd(context: Context[Conv]) -> Iterator[Offer]:
-    w = context.types[1]
+    w, machine = context.types[1], context.machine
     # On a microcontroller, memory is worth more than multiplies.
-    if not is_plain_3x3(context) or w.shape[1] < 8 or context.machine.is_microcontroller:
+    if not has_winograd_tiles(context) or w.shape[1] < 8 or machine.is_microcontroller:
         return
-    sizes = (4, 3, 2) if context.fixed else (4,) if prod(w.shape[:-2]) <= 2**16 else (2,)
-    if (
-        context.weight_type != FLOAT32
-    ):  # A larger transform magnifies the errors of rounded weights.
-        sizes = (2,)
+    windows = window_axes(context.op, w.shape[2:])
+    # Along one axis, even the largest tile only doubles the weights.
+    has_few_weights = w.size <= TAPS**2 * 2**16 or min(axis.size for axis in windows) < TAPS
+    sizes = (4, 3, 2) if context.fixed else (4,) if has_few_weights else (2,)
+    if context.weight_type != FLOAT32:
+        sizes = (2,)  # A larger transform magnifies the errors of rounded weights.
     for size in sizes:
-        yield (near := _offer(context, size, _NEAR))
+        axes = TileAxis.of(windows[0], size), TileAxis.of(windows[1], size)
+        yield (near := _offer(context, axes, _NEAR))
         # Each chunk reads all the weights. If it holds few tiles, one that outgrows L2 costs less.
-        enough = min(4 * context.machine.lanes, _tile_count(context, size)) * size**2
-        if near.pixels_per_pass < enough and near.weight_bytes > 1.5 * context.machine.l2:
-            far = _offer(context, size, _FAR)
+        enough = min(4 * machine.lanes, _tile_count(context, axes)) * axes[0].size * axes[1].size
+        if 0 < near.pixels_per_pass < enough and near.weight_bytes > 1.5 * machine.l2:
+            far = _offer(context, axes, _FAR)
             if far.pixels_per_pass > near.pixels_per_pass:
                 yield replace(far, name=f"{far.name} wide")
 
 
-def _tile_count(context: Context[Conv], size: int) -> int:
-    return prod(ceil_div(typical(n), size) for n in context.result.shape[-2:])
+def _tile_count(context: Context[Conv], axes: Sequence[TileAxis]) -> int:
+    """The Winograd tiles of one image."""
+    extents = (1, *context.result.shape[2:])[-2:]
+    counts = [axis.count(typical(n)) for axis, n in zip(axes, extents, strict=True)]
+    return cast(int, counts[0] * counts[1])
 
 
 def _kept(planes: WindowAxis) -> int:
@@ -91,17 +110,18 @@ def _slots(planes: WindowAxis, stack: int) -> int:
     return planes.size + (stack - 1) * planes.stride
 
 
-def _offer(context: Context[Conv], size: int, share: float) -> Offer:
+def _offer(context: Context[Conv], axes: tuple[TileAxis, TileAxis], share: float) -> Offer:
     """Unless the weights stay in L2, a chunk's scratch takes about that `share` of it."""
-    machine, (filters, depth) = context.machine, context.types[1].shape[:2]
-    (batch, _, *deep), lanes = map(typical, context.result.shape[:-2]), machine.lanes
-    planes = Planes.of(context.op, context.types[1].shape[2:]).inner
-    count, terms = batch * prod(deep), planes.size * depth
-    tile_count, positions = _tile_count(context, size), (size + 2) ** 2
+    machine, w, groups = context.machine, context.types[1], context.op.groups
+    (rows, columns), filters, depth, lanes = axes, w.shape[0] // groups, w.shape[1], machine.lanes
+    batch, deep = typical(context.result.shape[0]), list(map(typical, context.result.shape[2:-2]))
+    planes, pieces = Planes.of(context.op, w.shape[2:]).inner, rows.pieces * columns.pieces
+    count, terms = groups * batch * prod(deep), planes.size * pieces * depth
+    tile_count, positions = _tile_count(context, axes), rows.side * columns.side
     # Weights that stay in L2 are cheap to read again, so a few tiles at a time are enough.
     resident = 4 * positions * terms * filters <= machine.l2 // 2
     stack = 1 if resident or not _kept(planes) else min(prod(deep), 4 if tile_count > 8 else 8)
-    held = _slots(planes, stack) * depth + stack * 2 * lanes
+    held = _slots(planes, stack) * pieces * depth + stack * 2 * lanes
     room = int(machine.l2 * share) // (4 * positions * held)
     most, summed = 12 if resident else max(room, 8), InnerAxis(terms, adjacent=depth)
     if context.fixed and (tile_count <= 4 * most or not resident):
@@ -111,59 +131,49 @@ def _offer(context: Context[Conv], size: int, share: float) -> Offer:
         tile = choose_tile(machine, filters, None, depth=summed)
         chunk = max(round(most / tile.pixels), 1) * tile.pixels
     tile = replace(tile, stored=context.weight_type).summing(terms)
-    floats = positions * terms * round_up(filters, tile.vector_channels)
-    before = context.op.pads[-2][0], context.op.pads[-1][0]
     fits_l1 = chunk > tile.pixels and 4 * terms * tile.channels <= machine.l1 // 3
     level = L2 if not resident else L1 if fits_l1 else None
-    code = Winograd(
-        size, depth, filters, planes, before, tile, chunk, stack, level, context.epilogue
-    )
+    sizes = (groups, depth, filters)
+    code = Winograd(*axes, planes, *sizes, tile, chunk, stack, level, context.epilogue)
+    form = ("winograd", rows.size, columns.size, groups, tile.vectors, lanes, tile.k_lanes)
 
-    def pack(weights: Array) -> Array:
-        mix = np.kron(toom_cook.WEIGHTS[size], toom_cook.WEIGHTS[size]).astype(FLOAT32)
-        by_tap = weights.reshape(filters, depth, planes.size, 9).T
-        taps = pack_panels(by_tap.reshape(9 * terms, filters), tile)
-        each = 9 * terms * tile.channels
-        panels = np.split(taps, range(each, len(taps), each))
-        return np.concatenate([(mix @ panel.reshape(9, -1)).ravel() for panel in panels])
-
-    each_plane = ceil_div(depth, lanes) * positions * 4.5
-    transforming = each_plane * (planes.size - _kept(planes))
-    storing = ceil_div(filters, lanes) * (positions * 3.5 + size * size * context.store_cycles)
+    pixels, size = rows.size * columns.size, max(rows.size, columns.size)
+    each_plane = pieces * ceil_div(depth, lanes) * positions * 4.5
+    transforming = each_plane * (planes.size - _kept(planes)) + _TILE_CYCLES
+    storing = ceil_div(filters, lanes) * (positions * 3.5 + pixels * context.store_cycles)
     products = positions * tile.sum_cycles(machine, filters, chunk, summed) / chunk
+    spatial = (*[1] * len(deep), rows.period, columns.period)[2 - w.rank :]
     return Offer(
         f"winograd F({size},3) {tile}",
         code,
         cycles=count * tile_count * (transforming + products + storing),
-        granule=(1, tile.channels, *[1] * len(deep), size, size),
-        axes=image_axes(context.result.rank),
-        weights=(
-            context.pack_floats(
-                1, ("winograd", size, tile.vectors, lanes, tile.k_lanes), floats, pack
-            ),
-        ),
+        granule=(1, filters if groups > 1 else tile.channels, *spatial),
+        axes=image_axes(w.rank),
+        weights=(context.pack_floats(1, form, groups * code.group_weights, code.pack),),
         packed=frozenset({1}),
         scratch=4 * chunk * (code.input_pitch + stack * code.product_pitch),
         in_place=context.epilogue_operands,
-        repeated=count * tile_count * transforming,
-        pixels_per_pass=stack * chunk * size * size,
+        repeated=count * tile_count * transforming * (groups == 1),
+        pixels_per_pass=stack * chunk * pixels * (groups == 1),
         warm_up=_kept(planes) * each_plane / (transforming + products + storing),
     )
 
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """Computes Winograd tiles of `size` by `size`, which are the pixels of the register `tile`.
+    """Computes Winograd tiles, which are the pixels of the register `tile`.
 
     Scratch holds a chunk's transformed inputs, then its products, by (Winograd tile, position).
     A tile's inputs have a slot for each plane that a stack reads, which planes take in turn.
     """
 
-    size: int
+    rows: TileAxis
+    columns: TileAxis
+    planes: WindowAxis
+    groups: int
     depth: int
     filters: int
-    planes: WindowAxis
-    before: tuple[int, int]
+    """With `depth`, the output and the input channels of one group."""
     tile: RegisterTile
     chunk: int
     stack: int
@@ -173,16 +183,34 @@ class Winograd(Kernel):
     epilogue: Epilogue
 
     @property
-    def side(self) -> int:
-        return self.size + 2
+    def positions(self) -> int:
+        return self.rows.side * self.columns.side
+
+    @property
+    def pieces(self) -> int:
+        return self.rows.pieces * self.columns.pieces
+
+    @property
+    def terms(self) -> int:
+        """Those of a sum at one position."""
+        return self.planes.size * self.pieces * self.depth
+
+    @property
+    def group_weights(self) -> int:
+        return self.positions * self.terms * round_up(self.filters, self.tile.vector_channels)
 
     @property
     def slots(self) -> int:
         return _slots(self.planes, self.stack)
 
     @property
+    def line(self) -> int:
+        """The floats of one piece at one position."""
+        return round_up(self.depth, self.tile.lanes)
+
+    @property
     def slot_size(self) -> int:
-        return self.side**2 * round_up(self.depth, self.tile.lanes)
+        return self.positions * self.pieces * self.line
 
     @property
     def input_pitch(self) -> int:
@@ -196,27 +224,59 @@ class Winograd(Kernel):
 
     @property
     def product_pitch(self) -> int:
-        return self.side**2 * self.block + self.tile.lanes
+        return self.positions * self.block + self.tile.lanes
+
+    def pack(self, weights: Array) -> Array:
+        """The panels, as [group, block, position, plane, piece, input channel, filter]."""
+        rows, columns, taps = self.rows, self.columns, self.rows.taps * self.columns.taps
+        mix = np.kron(*(toom_cook.WEIGHTS[x.size] for x in (rows, columns))).astype(FLOAT32)
+        window = (self.planes.size, rows.window.size, columns.window.size)
+        grouped = weights.reshape(self.groups, self.filters, self.depth, *window)
+        by_tap = rows.split(columns.split(grouped, 5), 4).transpose(0, 5, 7, 3, 4, 6, 2, 1)
+        packed = pack_panels(by_tap.reshape(self.groups, -1, self.filters), self.tile)
+        each = taps * self.terms * self.tile.channels
+        panels = np.split(packed, range(each, packed.shape[1], each), axis=1)
+        mixed = (mix @ panel.reshape(self.groups, taps, -1) for panel in panels)
+        return np.concatenate([x.reshape(self.groups, -1) for x in mixed], axis=1).ravel()
 
     def emit(self, frame: Frame) -> None:
         for images in as_planes(frame, self.epilogue.arity):
-            self._convolve(images)
+            for group in self._each_group(images) if self.groups > 1 else [images]:
+                self._convolve(group)
+
+    def _each_group(self, frame: Frame) -> Iterator[Frame]:
+        """Loops over the groups in the region, and yields each as a layer of its own."""
+        batch, channels, *image = frame.region
+        for group in frame.code.loop(*(c // self.filters for c in channels)):
+
+            def part(view: TensorView, count: int, group: Int = group) -> TensorView:
+                shape = (view.shape[0], count, *view.shape[2:])
+                return replace(view, base=view.base + view.offset(1, group * count), shape=shape)
+
+            operands = (view and part(view, self.filters) for view in frame.views[1:])
+            yield replace(
+                frame,
+                region=(batch, Range(0, self.filters), *image),
+                views=(part(frame.input(0), self.depth), *operands),
+                output=part(frame.output, self.filters),
+                weights=(frame.weights[0].to(self.tile.stored) + group * self.group_weights,),
+            )
 
     def _convolve(self, frame: Frame) -> None:
         code, (_, channels, rows, columns) = frame.code, frame.region
-        across = ceil_div(columns.size, self.size)
-        total = across * ceil_div(rows.size, self.size)
-        transformed = frame.scratch.to(FLOAT32)
-        source = PaddedInput(frame, self.planes, self.before, self.depth, self.tile.lanes)
+        across = self.columns.count(columns.size)
+        total = across * self.rows.count(rows.size)
+        transformed, windows = frame.scratch.to(FLOAT32), (self.rows.window, self.columns.window)
+        source = PaddedInput(frame, self.planes, windows, self.depth, self.tile.lanes)
 
         def corner(index: Int) -> tuple[Int, Int]:
-            y, x = index // across, index % across
-            return rows.start + y * self.size, columns.start + x * self.size
+            y, x = (0, index) if known(rows.size, 1) else (index // across, index % across)
+            return rows.start + self.rows.start(y), columns.start + self.columns.start(x)
 
         def has_outlier(z: Int, i: Int) -> Pointer:
             return (transformed + ((i + 1) * self.input_pitch - 1 - z)).to(BOOL)
 
-        weights, shape = partial(self._original_weights, frame), (self.size, self.size)
+        weights, axes = partial(self._original_weights, frame), (self.rows, self.columns)
         for front, stacked, first in self._passes(frame, total):
             count = minimum(total - first, self.chunk)
             for z, i in _grid(code, stacked, count):
@@ -224,7 +284,7 @@ class Winograd(Kernel):
                 found = self._transform_planes(source, *at, transformed + i * self.input_pitch)
                 has_outlier(z, i).store(found)
                 with code.when(found, rarely=True):
-                    convolve_directly(source, self.tile, at, shape, weights, self.epilogue)
+                    convolve_directly(source, self.tile, at, axes, weights, self.epilogue)
             for c, width in blocks(code, channels, self.filters, self.tile.channels):
                 self._multiply(source, front, stacked, c, width, count)
                 for z, i in _grid(code, stacked, count):
@@ -268,49 +328,56 @@ class Winograd(Kernel):
 
     def _transform(self, source: PaddedInput, n: Int, y: Int, x: Int, to: Pointer) -> Val:
         """Transforms the inputs of one Winograd tile, and tells whether they hold an outlier."""
-        code, view, lanes, side = to.code, source.view, self.tile.lanes, range(self.side)
-        top, left = y - self.before[0], x - self.before[1]
-        lines = [view.at(n, 0, top + i, left) for i in side]
-        fits = (top + self.side <= source.bottom) & (left + self.side <= source.right)
-        test, probes = OutlierTest(source), toom_cook.PROBES[self.size]
+        rows, columns, test = self.rows, self.columns, OutlierTest(source)
+        for i, j in _grid(to.code, rows.pieces, columns.pieces):
+            corner = n, rows.origin(y, i), columns.origin(x, j)
+            self._transform_piece(source, corner, to + (i * columns.pieces + j) * self.line, test)
+        return test.fails(n, rows.samples(y, source.bottom), columns.samples(x, source.right))
 
-        def element(i: int, j: int, c: Int, count: int, outside: Bool) -> Val:
-            return source.load(lines[i] + c * view.strides[1] + j * view.strides[3], count, outside)
-
+    def _transform_piece(
+        self, source: PaddedInput, corner: Sequence[Int], to: Pointer, test: OutlierTest
+    ) -> None:
+        code, view, (n, top, left) = to.code, source.view, corner
+        down, across = (range(0, x.side * x.step, x.step) for x in (self.rows, self.columns))
+        lines = [view.at(n, 0, top + i, left) for i in down]
+        fits = (top + down[-1] < source.bottom) & (left + across[-1] < source.right)
+        probes = [toom_cook.PROBES[axis.size] for axis in (self.rows, self.columns)]
         for whole in code.either((top >= 0) & (left >= 0) & fits):
-            no_row = [not whole and source.lacks_row(top + i) for i in side]
-            no_column = [not whole and source.lacks_column(left + j) for j in side]
-            for c, count in blocks(code, Range(0, self.depth), self.depth, lanes):
+            no_row = [not whole and source.lacks_row(top + i) for i in down]
+            no_column = [not whole and source.lacks_column(left + j) for j in across]
+            for c, count in blocks(code, Range(0, self.depth), self.depth, self.tile.lanes):
                 inputs = (
-                    [element(i, j, c, count, no_row[i] | no_column[j]) for i in side] for j in side
+                    [
+                        source.load(line + c * view.strides[1] + j * view.strides[3], count, a | b)
+                        for line, a in zip(lines, no_row, strict=True)
+                    ]
+                    for j, b in zip(across, no_column, strict=True)
                 )
                 for i, row in enumerate(toom_cook.both_axes(toom_cook.transform_input, inputs)):
                     for j, value in enumerate(row):
-                        (to + ((i * self.side + j) * round_up(self.depth, lanes) + c)).store(value)
-                        if i in probes or j in probes:
+                        (to + ((i * len(across) + j) * self.pieces * self.line + c)).store(value)
+                        if i in probes[0] or j in probes[1]:
                             test.add(value)
-        samples = toom_cook.SAMPLES[self.size]
-        return test.fails(n, [top + i for i in samples], [left + j for j in samples])
 
     def _panel(self, frame: Frame, first: Int, width: Int, position: Int) -> Pointer:
         """One position's weights for `width` filters, from filter `first`."""
-        skipped = first * self.side**2 + position * width
-        return frame.weights[0].to(self.tile.stored) + skipped * (self.planes.size * self.depth)
+        skipped = first * self.positions + position * width
+        return frame.weights[0].to(self.tile.stored) + skipped * self.terms
 
     def _original_weights(self, frame: Frame, channel: Int, step: Int, row: Int) -> list[Val]:
         """The weights for `convolve_directly`, recovered so that no second copy is stored."""
         tile, first = self.tile, channel - channel % self.tile.channels
         width = minimum(round_up(self.filters, tile.vector_channels) - first, tile.channels)
-        offset = (step * width + (channel - first)) * tile.k_lanes
+        offset, across = (step * width + (channel - first)) * tile.k_lanes, self.columns
 
         def weight(j: Int, i: Int) -> Val:
-            panel = self._panel(frame, first, width, i * self.side + j)
+            panel = self._panel(frame, first, width, i * across.side + j)
             return load_weights(panel + offset, tile.lanes)
 
         def column(j: Int) -> Val:
-            return toom_cook.original_tap(self.size, row, partial(weight, j))
+            return toom_cook.original_tap(self.rows.size, row, partial(weight, j))
 
-        return [toom_cook.original_tap(self.size, tap, column) for tap in range(TAPS)]
+        return [toom_cook.original_tap(across.size, tap, column) for tap in range(across.taps)]
 
     def _multiply(
         self, source: PaddedInput, front: Int, stacked: Int, first: Int, channels: int, count: Int
@@ -318,26 +385,28 @@ class Winograd(Kernel):
         """Fills the products of `count` tiles, in so many planes from `front`, for one panel."""
         frame, code, lanes = source.frame, source.frame.code, self.tile.lanes
         width, k_lanes = round_up(channels, self.tile.vector_channels), self.tile.k_lanes
-        steps, transformed = self.depth // k_lanes, frame.scratch.to(FLOAT32)
-        for position in code.loop(self.side**2):
+        # Pieces that fill whole vectors follow one another with no gap.
+        lines = 1 if self.line == self.depth else self.pieces
+        steps, transformed = self.pieces // lines * self.depth // k_lanes, frame.scratch.to(FLOAT32)
+        for position in code.loop(self.positions):
             panel = self._panel(frame, first, width, position)
             tiles = ceil_div(count if self.prefetch_level == L2 else self.chunk, self.tile.pixels)
             prefetchers = []
             if level := self.prefetch_level:
-                size, rows = width * k_lanes, self.planes.size * steps
+                size, rows = width * k_lanes, self.terms // k_lanes
                 prefetchers = [Prefetcher.of_next_panel(panel, size, rows, tiles * stacked, level)]
             for z in code.loop(stacked):
                 for index, length in runs(code, Range(0, count), self.tile.pixels):
                     sums = Accumulators.of(code, self.tile, length, channels)
-                    offset = index * self.input_pitch + position * round_up(self.depth, lanes)
+                    offset = index * self.input_pitch + position * (self.pieces * self.line)
                     for tap, plane in source.planes_of(front + z):
                         slot = transformed + offset + self._slot(plane) * self.slot_size
-                        weights = panel + tap * (steps * sums.width)
-                        for c in sums.loop(steps, prefetchers):
-                            starts = (
-                                slot + c * k_lanes + i * self.input_pitch for i in range(length)
-                            )
-                            sums.step(one_each(starts), [sums.row(weights + c * sums.width)])
+                        for line in code.loop(lines):
+                            weights = panel + (tap * lines + line) * (steps * sums.width)
+                            for c in sums.loop(steps, prefetchers):
+                                start = slot + line * self.line + c * k_lanes
+                                starts = (start + i * self.input_pitch for i in range(length))
+                                sums.step(one_each(starts), [sums.row(weights + c * sums.width)])
                     target = self._products(frame, z, 0)
                     target += index * self.product_pitch + position * self.block
                     for i in range(length):
@@ -346,16 +415,23 @@ class Winograd(Kernel):
 
     def _store(self, frame: Frame, at: Sequence[Int], channels: int, products: Pointer) -> None:
         code, lanes, (n, first, y, x) = frame.code, self.tile.lanes, at
-        bottom, right = frame.region[2].stop, frame.region[3].stop
+        bottom, right, rows, columns = (
+            frame.region[2].stop,
+            frame.region[3].stop,
+            self.rows,
+            self.columns,
+        )
+        down, across = (range(0, axis.period, axis.step) for axis in (rows, columns))
 
         def product(i: int, j: int, c: Int) -> Val:
-            return (products + c + (i * self.side + j) * self.block).load(lanes)
+            return (products + c + (i * columns.side + j) * self.block).load(lanes)
 
-        for whole in code.either((y + self.size <= bottom) & (x + self.size <= right)):
+        for whole in code.either((y + down[-1] < bottom) & (x + across[-1] < right)):
             for c, count in blocks(code, Range(0, channels), channels, lanes):
-                positions = ([product(i, j, c) for i in range(self.side)] for j in range(self.side))
-                for i, row in enumerate(toom_cook.both_axes(toom_cook.transform_output, positions)):
+                sums = ([product(i, j, c) for i in range(rows.side)] for j in range(columns.side))
+                results = toom_cook.both_axes(toom_cook.transform_output, sums)
+                for i, row in zip(down, results, strict=True):
                     cursor = self.epilogue.at(frame, n, first + c, y + i, x)
-                    for j, value in enumerate(row):
+                    for j, value in zip(across, row, strict=True):
                         with code.when(whole or (y + i < bottom) & (x + j < right)):
                             cursor.store(value, 1, count, {3: j})

@@ -23,11 +23,12 @@ from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling import toom_cook
 from fissile.targets.cpu.tiling.accumulators import Accumulators, Element, Float32
 from fissile.targets.cpu.tiling.loops import blocks, pieces
-from fissile.targets.cpu.tiling.outliers import TAPS, OutlierTest, PaddedInput, convolve_directly
+from fissile.targets.cpu.tiling.outliers import OutlierTest, PaddedInput, convolve_directly
 from fissile.targets.cpu.tiling.prefetch import Prefetcher
 from fissile.targets.cpu.tiling.tile import RegisterTile, pack_panels
+from fissile.targets.cpu.tiling.tile_axis import TAPS, TileAxis
 from fissile.targets.cpu.tiling.weight_formats import BF16, load_weights
-from fissile.targets.cpu.tiling.window import WindowAxis, image_axes
+from fissile.targets.cpu.tiling.window import WindowAxis, image_axes, window_axes
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 from fissile.targets.summation import is_long_sum
@@ -43,17 +44,17 @@ _SCALES = [float(mix[mix != 0][0]) for mix in _MIXES]
 @kernel(CPU, Conv, priority=-1)
 def winograd_rows(context: Context[Conv]) -> Iterator[Offer]:
     w, op, machine = context.types[1], context.op, context.machine
-    if w.rank != 4 or not is_plain_3x3(context) or is_long_sum(TAPS * w.shape[1]):
+    if not is_plain_3x3(context) or is_long_sum(TAPS * w.shape[1]):
         return
     filters, depth = w.shape[:2]
     count, _, height, width = map(typical, context.result.shape)
     across, room = ceil_div(width, SIZE), machine.registers - _SPARE_REGISTERS
     if not (context.fixed and 0 < machine.l2 < w.nbytes and 0 < height * across <= room):
         return
-    lanes, before = machine.lanes, (op.pads[0][0], op.pads[1][0])
+    lanes, windows = machine.lanes, window_axes(op, w.shape[2:])
     k_block = max(machine.l1 // 2 // (TAPS**2 * machine.vector_bytes) // lanes, 1) * lanes
     stored, epilogue = context.weight_type, context.epilogue
-    code = WinogradRows(depth, filters, before, lanes, height, across, k_block, stored, epilogue)
+    code = WinogradRows(depth, filters, windows, lanes, height, across, k_block, stored, epilogue)
 
     def pack(weights: Array) -> Array:
         return pack_panels(weights.reshape(filters, -1).T, RegisterTile(1, 1, lanes))
@@ -99,7 +100,7 @@ class WinogradRows(Kernel):
 
     depth: int
     filters: int
-    before: tuple[int, int]
+    windows: tuple[WindowAxis, WindowAxis]
     lanes: int
     height: int
     across: int
@@ -127,10 +128,10 @@ class WinogradRows(Kernel):
 
     def emit(self, frame: Frame) -> None:
         code, (batch, channels, rows, columns) = frame.code, frame.region
-        source = PaddedInput(frame, WindowAxis(), self.before, self.depth, self.lanes)
+        source = PaddedInput(frame, WindowAxis(), self.windows, self.depth, self.lanes)
         for n in code.loop(*batch):
             for y in code.loop(*rows, self.height):
-                inputs = [y - self.before[0] + i for i in range(self.height + TAPS - 1)]
+                inputs = [y - self.windows[0].before + i for i in range(self.height + TAPS - 1)]
                 outside = [source.lacks_row(row) for row in inputs]
                 for x in code.loop(*columns, self.across * SIZE):
                     patch = _MapPatch(n, y, x, outside)
@@ -147,9 +148,9 @@ class WinogradRows(Kernel):
         frame, code = source.frame, source.frame.code
         has_outlier = Variable(code.constant(0, BOOL))
         for i in code.loop(len(patch.outside)):
-            row = patch.y - self.before[0] + i
+            row = patch.y - self.windows[0].before + i
             for segment in code.loop(self.across):
-                left, test = patch.x + segment * SIZE - self.before[1], OutlierTest(source)
+                left, test = patch.x + segment * SIZE - self.windows[1].before, OutlierTest(source)
                 for c, count in blocks(code, Range(0, self.depth), self.depth, self.lanes):
                     elements = []
                     for column in (left + j for j in range(POSITIONS)):
@@ -161,7 +162,8 @@ class WinogradRows(Kernel):
                         to.store(value * _SCALES[position])
                         test.add(value)
                 with code.when((row >= 0) & (row < source.bottom)):
-                    samples = [left + j for j in toom_cook.SAMPLES[SIZE]]
+                    across = TileAxis(self.windows[1], SIZE)
+                    samples = across.samples(patch.x + segment * SIZE, source.right)
                     has_outlier.value |= test.fails(patch.n, [row], samples)
         return has_outlier.value
 
@@ -175,10 +177,12 @@ class WinogradRows(Kernel):
             taps = self._taps(source.frame, first, channel, row)
             return [load_weights(taps + j * self.lanes, self.lanes) for j in range(TAPS)]
 
-        tile, shape = RegisterTile(SIZE, 1, self.lanes), (self.height, SIZE)
+        # A patch that is one row high still has three taps.
+        axes = TileAxis(self.windows[0], max(self.height, 2)), TileAxis(self.windows[1], SIZE)
+        tile = RegisterTile(SIZE, 1, self.lanes)
         for segment in source.frame.code.loop(self.across):
             corner = (patch.n, patch.y, patch.x + segment * SIZE)
-            convolve_directly(source, tile, corner, shape, weights, self.epilogue)
+            convolve_directly(source, tile, corner, axes, weights, self.epilogue)
 
     def _multiply(self, frame: Frame, patch: _MapPatch, first: Int) -> None:
         code, lanes, step = frame.code, self.lanes, TAPS**2 * self.lanes

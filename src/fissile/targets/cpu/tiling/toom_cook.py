@@ -29,17 +29,26 @@ def _weights(*points: float) -> Array:
     return np.array([*rows, [0, 0, 1]])
 
 
-WEIGHTS = {2: _weights(0, 1, -1), 3: _weights(0, 1, -1, 2), 4: _weights(0, _A, -_A, _B, -_B)}
-"""For each m, what the three taps are multiplied by to give the weight at each position."""
-PROBES = {2: (1,), 3: (0, 1), 4: (1,)}
+WEIGHTS = {
+    1: np.ones((1, 1)),
+    2: _weights(0, 1, -1),
+    3: _weights(0, 1, -1, 2),
+    4: _weights(0, _A, -_A, _B, -_B),
+}
+"""For each m, what the three taps are multiplied by to give the weight at each position.
+
+An m of 1 stands for no transform, of a filter with one tap."""
+PROBES = {1: (0,), 2: (1,), 3: (0, 1), 4: (1,)}
 """For each m, positions that show any outlier among the inner inputs: equal ones never cancel."""
-SAMPLES = {2: (), 3: (2,), 4: (2, 3)}
+SAMPLES = {1: (0,), 2: (), 3: (2,), 4: (2, 3)}
 """For each m, inputs of which every window holds one. F(2, 3) needs none, since each of its outputs
 is made only of the inputs in its window."""
 
 
 def original_tap(m: int, tap: Int, weight: Callable[[Int], Val]) -> Val:
     """One tap of the filter, recovered from the `weight` at two positions."""
+    if m == 1:
+        return weight(0)
     mix, own = WEIGHTS[m], weight(select(tap > 1, m + 1, tap))
     middle = own * float(0.5 / mix[1, 1]) + weight(2) * float(0.5 / mix[2, 1])
     return select(tap > 1, own, select(tap > 0, middle, own * float(1 / mix[0, 0])))
@@ -56,6 +65,8 @@ def both_axes(
 
 def transform_input(d: Sequence[Val]) -> list[Val]:
     """The input transform."""
+    if len(d) == 1:
+        return list(d)
     if len(d) == 4:
         return [d[2] - d[0], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
     if len(d) == 5:
@@ -77,6 +88,8 @@ def transform_input(d: Sequence[Val]) -> list[Val]:
 
 def transform_output(p: Sequence[Val]) -> list[Val]:
     """The output transform."""
+    if len(p) == 1:
+        return list(p)
     even, odd = p[1] + p[2], p[1] - p[2]
     if len(p) == 4:
         return [p[0] + even, odd + p[3]]
