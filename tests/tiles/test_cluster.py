@@ -46,9 +46,9 @@ def whole(model, x):
 
 def models_made(client):
     def count():
-        from fissile.tiles.worker import _model
+        from fissile.tiles.worker import _runners
 
-        return _model.cache_info().misses
+        return _runners.cache_info().misses
 
     return client.run(count)
 
@@ -60,6 +60,16 @@ def test_two_workers_give_the_whole_answer_and_compile_once(client, name):
     found = fissile.map_tiles(model, da.from_array(x, (1, 3, 50, 50)))
     assert_same(found.compute(scheduler=client), whole(model, x))
     assert {made - before[worker] for worker, made in models_made(client).items()} <= {0, 1}
+
+
+@pytest.mark.parametrize("is_persisted", [False, True])
+def test_each_pass_gets_the_chunks_of_any_array(client, is_persisted):
+    nodes = [("GlobalMaxPool", "x", "top", {}), ("Div", "x top", "y", {})]
+    model, x = onnx_model(nodes, {}), image((1, 3, 8, 80))
+    array = da.from_array(x, 4).map_blocks(np.sqrt)
+    array = client.persist(array) if is_persisted else array
+    found = fissile.map_tiles(model, array.map_blocks(np.square), devices=["reference"])
+    assert_same(found.compute(scheduler=client), whole(model, x))
 
 
 def test_a_worker_killed_midway(client, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import fissile
 from fissile.ir.interpret import interpret
 from fissile.ops.normalize import Normalize
-from fissile.tiles import worker
+from fissile.tiles import windows, worker
 from tests.support.answers import assert_same, assert_same_outputs
 from tests.support.tiles import filters, image, onnx_model, small_unet
 
@@ -21,23 +21,27 @@ def whole(source, x):
 
 @pytest.fixture
 def models(monkeypatch):
-    """The models that this process makes for tiles."""
+    """The passes that this process makes for tiles."""
     made = []
 
-    class Recorded(worker.TileModel):
+    class Recorded(worker.PassRunner):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            self.read = []
+            self.read, self.plans = [], []
             made.append(self)
 
         def run(self, wanted, parts, totals):
             self.read.append(sum(part.size for part in parts))
             return super().run(wanted, parts, totals)
 
-    worker._model.cache_clear()
-    monkeypatch.setattr(worker, "TileModel", Recorded)
+        def _compile(self, *graphs):
+            self.plans.append(super()._compile(*graphs))
+            return self.plans[-1]
+
+    worker._runners.cache_clear()
+    monkeypatch.setattr(worker, "PassRunner", Recorded)
     yield made
-    worker._model.cache_clear()
+    worker._runners.cache_clear()
 
 
 SIZE_DEPENDENT = {
@@ -112,14 +116,14 @@ def test_a_model_for_one_item_takes_several_or_a_bare_one():
     assert_same(bare.compute(), expected[1:2])
 
 
-def test_one_model_and_few_plans_for_many_tiles(models):
+def test_one_model_and_one_plan_for_many_tiles(models):
     model, x = small_unet(), image((1, 3, 112, 96))
     for _ in range(2):
         found = fissile.map_tiles(model, da.from_array(x, (1, 3, 16, 16)), **REFERENCE)
         assert_same(found.compute(), whole(model, x)["y"])
     (made,) = models
     assert len(made.read) == 2 * 42
-    assert len(made.plans) == 9  # the corners, the edges and the inside
+    assert len(made.plans) == 1
     assert made.engine.threads == 1
 
 
@@ -153,6 +157,22 @@ def test_tiles_repeat_arithmetic_on_a_store_and_no_other_function():
         found = fissile.map_tiles(model, given, **REFERENCE)
         assert (len(found.dask.layers) == 1) == is_read_by_tiles
         assert_same(found.compute(), whole(model, prepared(x)[None])["y"])
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_tiles_read_through_slices_and_stacks_of_any_store(inline):
+    class Dataset:
+        def __init__(self, values):
+            self.values, self.shape, self.dtype, self.ndim = values, values.shape, values.dtype, 2
+
+        def __getitem__(self, region):
+            return self.values[region]
+
+    model, x = small_unet(), image((3, 24, 22))
+    planes = [da.from_array(Dataset(plane), 8, inline_array=inline) for plane in x]
+    found = fissile.map_tiles(model, da.stack(planes)[None, :, 4:], **REFERENCE)
+    assert len(found.dask.layers) == 1
+    assert_same(found.compute(), whole(model, x[None, :, 4:])["y"])
 
 
 @pytest.mark.parametrize(
@@ -224,7 +244,7 @@ def test_nothing_runs_until_asked_and_then_only_what_is_needed(models):
         ("CumSum", "c two", {}),
     ],
 )
-def test_ops_that_need_a_whole_axis_are_refused_by_name(op, inputs, attributes):
+def test_ops_that_need_a_whole_axis_run_whole_or_are_refused_by_name(op, inputs, attributes):
     nodes = [
         ("Conv", "x w", "c", {"pads": [1] * 4}),
         (op, inputs, "culprit", attributes),
@@ -233,7 +253,9 @@ def test_ops_that_need_a_whole_axis_are_refused_by_name(op, inputs, attributes):
     constants = {"w": filters(4, 3, 3, 3), "two": 2}
     model, x = onnx_model(nodes, constants), image((3, 3, 20, 20))
     with pytest.raises(fissile.UnsupportedError, match=r"node 'culprit' .* whole image"):
-        fissile.map_tiles(model, da.from_array(x, 10))
+        fissile.map_tiles(model, da.ones((1, 3, 5000, 5000), dtype="f4", chunks=1000))
+    small = fissile.map_tiles(model, da.from_array(x, 10), **REFERENCE)
+    assert_same(small.compute(), whole(model, x)["y"])
     by_item = fissile.map_tiles(model, da.from_array(x, (1, 1, 20, 20)), **REFERENCE)
     assert by_item.npartitions == 3
     assert_same(by_item.compute(), whole(model, x)["y"])
@@ -270,11 +292,87 @@ def test_a_second_input_is_refused():
         fissile.map_tiles(graph, da.ones((4, 4), dtype="f4"))
 
 
-def test_tiles_of_all_shapes_share_their_kernels(models):
-    model = onnx_model([("Conv", "x w", "y", {})], {"w": filters(4, 3, 3, 3)})
+@pytest.mark.parametrize("options", [{}, {"memory": "1MiB"}, {"memory": "min"}])
+def test_one_plan_for_each_pass_serves_every_tile(options, models):
+    nodes = [
+        ("Pad", "x pads", "padded", {"mode": "reflect"}),
+        ("Conv", "padded w", "c", {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
+        ("InstanceNormalization", "c ones ones", "norm", {}),
+        ("Resize", "norm  twice", "y", {"mode": "linear"}),
+    ]
+    constants = {
+        "pads": [0, 0, 2, 2] * 2,
+        "w": filters(4, 3, 3, 3),
+        "ones": np.ones(4, "f4"),
+        "twice": np.float32([1, 1, 2, 2]),
+    }
+    model, x = onnx_model(nodes, constants), image((3, 3, 61, 54))
+    found = fissile.map_tiles(model, da.from_array(x, (2, 3, 16, 14)), **options)
+    assert found.numblocks == (2, 1, 5, 5)
+    assert_same(found.compute(), whole(model, x)["y"])
+    assert [len(made.plans) for made in models] == [1, 1]
+    assert models[0].engine is models[1].engine
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "sum_squares", "product", "min", "max"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_statistic_counts_each_pixel_once(kind, sign, models):
+    b = fissile.Builder()
+    pooled = b.max_pool(b.input("x", (1, 2, 9, 11), "int64"), 3, stride=1, padding=1)
+    graph = b.build(b.reduce(kind, pooled, (2, 3)))
+    x = sign * (2 * np.random.default_rng(0).integers(1, 50, (1, 2, 9, 11)) + 1)
+    found = fissile.map_tiles(graph, da.from_array(x, (1, 2, 3, 4)), **REFERENCE)
+    assert_same(found.compute(), interpret(graph, {"x": x})["output"])
+    assert len(models[0].plans) == 1
+
+
+def test_tiles_get_plans_of_their_own_where_windows_would_cost_more(models, monkeypatch):
+    monkeypatch.setattr(windows, "_PLANNING_WORK", 0)
+    same = {"pads": [4] * 4}
+    nodes = [("Conv", "x w", "c", same), ("Conv", "c w", "y", same)]
+    model, x = onnx_model(nodes, {"w": filters(3, 3, 9, 9)}), image((1, 3, 40, 40))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 3, 8, 8)), **REFERENCE)
+    assert_same(found.compute(), whole(model, x)["y"])
+    outputs = {plan.graph.outputs["y"].shape for plan in models[0].plans}
+    assert outputs == {(1, 3, 8, 8)}
+
+
+def test_tiles_that_read_a_constant_image_have_their_own_plans(models):
+    nodes = [("Add", "x grid", "placed", {}), ("Conv", "placed w", "y", {})]
     x = image((1, 3, 40, 40))
+    model = onnx_model(nodes, {"w": filters(4, 3, 3, 3), "grid": image(x.shape, 1)})
     found = fissile.map_tiles(model, da.from_array(x, (1, 3, 24, 24)))
     assert_same(found.compute(), whole(model, x)["y"])
-    plans = models[0].plans.values()
-    assert len(plans) == 4
-    assert len({tuple(plan.executable.table.kernels) for plan in plans}) == 1
+    assert len(models[0].plans) == 4
+
+
+def test_tiles_that_sample_differently_share_their_kernels(models, monkeypatch):
+    monkeypatch.setattr(windows, "_PLANNING_WORK", 0)
+    corners = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    nodes = [("Conv", "x w", "c", {}), ("Resize", "c  twice", "y", corners)]
+    model = onnx_model(nodes, {"w": filters(4, 3, 3, 3), "twice": np.float32([1, 1, 2, 2])})
+    x = image((1, 3, 60, 60))
+    found = fissile.map_tiles(model, da.from_array(x, (1, 3, 24, 60)))
+    assert_same(found.compute(), whole(model, x)["y"])
+    plans = models[0].plans
+    assert len(plans) == 3
+    convolutions = {next(iter(plan.executable.table.kernels)) for plan in plans}
+    assert len(convolutions) == 1
+
+
+@pytest.mark.parametrize("has_residual", [True, False])
+def test_attention_over_a_small_tensor_runs_once(has_residual, models):
+    b = fissile.Builder()
+    skip = b.conv(b.input("x", (1, 3, 48, 40)), filters(4, 3, 3, 3), padding=1)
+    low = b.max_pool(skip, 4)
+    tokens = b.reshape(b.apply(Normalize((2, 3), 1e-5), low), (1, 4, -1))
+    scores = b.softmax(b.matmul(b.transpose(tokens, (0, 2, 1)), tokens), 1)
+    mixed = b.reshape(b.matmul(tokens, scores), low.shape)
+    up = b.resize(b.add(low, mixed) if has_residual else mixed, (48, 40), mode="nearest")
+    y = b.conv(b.apply(Normalize((2, 3), 1e-5), b.add(up, skip)), filters(3, 4, 3, 3), padding=1)
+    graph, x = b.build({"y": y, "scores": scores}), image((1, 3, 48, 40))
+    found = fissile.map_tiles(graph, da.from_array(x, (1, 3, 16, 16)), **REFERENCE)
+    assert_same_outputs(dask.compute(found)[0], interpret(graph, {"x": x}))
+    # The first norm, gathering, attention, the second norm, and the outputs.
+    assert [len(made.read) for made in models] == [9, 9, 1, 9, 9]
+    assert [len(made.plans) for made in models] == [1] * 5

@@ -5,10 +5,14 @@ import pytest
 
 import fissile
 from fissile.ir.interpret import interpret
-from fissile.ops.visitor import Rewriter
 from tests.support.answers import assert_same, assert_same_outputs
 from tests.support.files import case_names, load_case
-from tests.support.graphs import random_graph, random_integer_graph, random_swept_graph
+from tests.support.graphs import (
+    random_graph,
+    random_integer_graph,
+    random_swept_graph,
+    random_volume_graph,
+)
 
 dask = pytest.importorskip("dask", reason="needs the extra dask")
 da = pytest.importorskip("dask.array", reason="needs the extra dask")
@@ -16,7 +20,8 @@ da = pytest.importorskip("dask.array", reason="needs the extra dask")
 
 def tiled(source, x, chunks, **options):
     result = fissile.map_tiles(source, da.from_array(x, chunks), **options)
-    return dask.compute(result, scheduler="synchronous")[0]
+    named = result if isinstance(result, dict) else {"output": result}
+    return dask.compute(named, scheduler="synchronous")[0]
 
 
 def uneven_chunks(rng, shape):
@@ -28,33 +33,29 @@ def uneven_chunks(rng, shape):
     return tuple(chunks)
 
 
-def local_part(graph):
-    """The graph up to its head, which is often a classifier."""
-    head = next(node for node in graph.nodes if node.name == "head")
-    b = Rewriter(graph)
-    for node in graph.nodes[: graph.nodes.index(head)]:
-        b[node.output] = b.copy(node)
-    sides = {name: b[x] for name, x in graph.outputs.items() if name.startswith("side")}
-    return b.build({**sides, "output": b[head.inputs[0]]})
-
-
 def check_random_graph(seed, **options):
     rng = np.random.default_rng(seed)
     graph, feeds = random_graph(seed, size=tuple(rng.integers(24, 50, 2).tolist()))
-    graph, x = local_part(graph), feeds["image"]
+    x = feeds["image"]
     regular = tuple(int(rng.integers(max(n // 5, 1), n // 2 + 2)) for n in x.shape)
     chunks = uneven_chunks(rng, x.shape) if seed % 2 else regular
     found = tiled(graph, x, chunks, **options)
-    found = found if isinstance(found, dict) else {"output": found}
     assert_same_outputs(found, interpret(graph, feeds))
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_graphs_with_statistics_have_no_seams(seed):
-    graph, feeds = random_swept_graph(seed, sides=False)
+    graph, feeds = random_swept_graph(seed)
     chunks = uneven_chunks(np.random.default_rng(seed), feeds["image"].shape)
     found = tiled(graph, feeds["image"], chunks, devices=["reference"])
-    assert_same(found, interpret(graph, feeds)["output"])
+    assert_same_outputs(found, interpret(graph, feeds))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_volumes_have_no_seams(seed):
+    graph, feeds = random_volume_graph(seed)
+    found = tiled(graph, feeds["volume"], (1, 8, 4, 5, 6), devices=["reference"])
+    assert_same_outputs(found, interpret(graph, feeds))
 
 
 @pytest.mark.parametrize("seed", range(1, 13))
@@ -69,9 +70,8 @@ def test_a_random_graph_has_no_seams_in_generated_code():
 @pytest.mark.parametrize("seed", range(2))
 def test_integer_graphs_keep_every_bit(seed):
     graph, feeds = random_integer_graph(seed, batch=2)
-    graph = local_part(graph)
     found = tiled(graph, feeds["image"], (1, 2, 4, 7), devices=["reference"])
-    assert_same(found, interpret(graph, feeds)["output"])
+    assert_same_outputs(found, interpret(graph, feeds))
 
 
 @pytest.mark.parametrize("name", case_names(".onnx", "cut_") + case_names(".tflite", "tflite_int8"))
@@ -80,7 +80,7 @@ def test_hard_cases(name):
     (x,) = inputs.values()
     chunks = tuple(n // 3 + 1 for n in x.shape)
     found = tiled(model, x, chunks, devices=["reference"])
-    if isinstance(found, dict):
+    if len(found) > 1:
         assert_same_outputs(found, expected)
     else:
-        assert_same(found, *expected.values())
+        assert_same(*found.values(), *expected.values())

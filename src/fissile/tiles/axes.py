@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from math import lcm
 
 from fissile.ir.access import AxisMap, Follows, Sampled, Transposed, Window
 from fissile.ir.graph import Graph, Node, Value
-from fissile.passes.axes import InputAxis, input_axes
+from fissile.passes.axes import InputAxis, followed, input_axes
 
 _LOCAL_WINDOW = 5
 """A window up to this size is no statistic, even where a small image makes it cover everything."""
@@ -44,6 +44,22 @@ def follow(graph: Graph, axis: int) -> AxisPath:
                 scales[node.output, rule.axis] = scale
             alignment = lcm(alignment, (scale / rule.grain).denominator)
     return AxisPath(scales, alignment, is_spatial, obstacles)
+
+
+def with_operands(
+    graph: Graph, scales: Mapping[tuple[Value, int], Fraction]
+) -> dict[tuple[Value, int], Fraction]:
+    """Adds the axes that run along these in tensors which come from earlier passes alone."""
+    found, from_image = dict(scales), {graph.inputs[0]}
+    for node in graph.nodes:
+        if not from_image.isdisjoint(node.inputs):
+            from_image.add(node.output)
+    for node in reversed(graph.nodes):
+        for along in input_axes(node):
+            axis = followed(along.rule)
+            if along.value not in from_image and axis is not None and (node.output, axis) in found:
+                found[along.value, along.axis] = found[node.output, axis] * _slope(node, along)
+    return found
 
 
 def _reached_axes(

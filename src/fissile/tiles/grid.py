@@ -8,13 +8,11 @@ from operator import getitem
 
 import numpy as np
 
-from fissile.errors import UnsupportedError
 from fissile.ir.access import Interval, Region, between
 from fissile.ir.graph import Graph, Node
 from fissile.ir.types import Shape
-from fissile.passes.axes import followed, input_axes
 from fissile.passes.tiler import Tiler
-from fissile.tiles.axes import AxisPath, follow
+from fissile.tiles.axes import AxisPath, follow, with_operands
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,16 @@ class TileGrid:
                 tiles.setdefault(tile, {})[name] = at, tuple(map(getitem, self.chunks[name], at))
         return tiles.values()
 
+    def diagonal(self) -> list[dict[str, Region]]:
+        """The regions of the middle tile, the first and the last."""
+        return [
+            {
+                name: tuple(axis[(len(axis) - 1) * halves // 2] for axis in chunks)
+                for name, chunks in self.chunks.items()
+            }
+            for halves in (1, 0, 2)
+        ]
+
 
 def make_grid(graph: Graph, chunk: Shape) -> TileGrid:
     """The grid for an input whose largest chunk has the shape `chunk`."""
@@ -58,17 +66,8 @@ def make_grid(graph: Graph, chunk: Shape) -> TileGrid:
 
 def tiler_for(graph: Graph, axes: Sequence[int]) -> Tiler:
     """The tiler for tiles that divide these axes of the input."""
-    cut = {key for axis in axes for key in follow(graph, axis).scales}
-    # What comes from statistics alone, such as a pool that is resized, is cut as its readers are.
-    from_image = {graph.inputs[0]}
-    for node in graph.nodes:
-        if not from_image.isdisjoint(node.inputs):
-            from_image.add(node.output)
-    for node in reversed(graph.nodes if len(graph.inputs) > 1 else ()):
-        for along in input_axes(node):
-            if along.value not in from_image and (node.output, followed(along.rule)) in cut:
-                cut.add((along.value, along.axis))
-    return Tiler(graph, cut)
+    paths = (follow(graph, axis) for axis in axes)
+    return Tiler(graph, {key for path in paths for key in with_operands(graph, path.scales)})
 
 
 def image_obstacles(graph: Graph, chunk: Shape) -> dict[Node, int]:
@@ -81,17 +80,7 @@ def image_obstacles(graph: Graph, chunk: Shape) -> dict[Node, int]:
 
 
 def _cut_paths(graph: Graph, chunk: Shape) -> dict[int, AxisPath]:
-    """The paths of the input axes that tiles divide.
-
-    Where a node needs all of an axis, its chunks are joined. An axis of the image is refused then,
-    since the tiles would be as large as the image.
-    """
-    for node, axis in image_obstacles(graph, chunk).items():
-        raise UnsupportedError(
-            f"node {node.name!r} ({node.op.name}) needs the whole image along axis {axis} of "
-            f"the input, so the model cannot run in tiles\n"
-            f"  keep that axis in one chunk, or run the model whole with a memory budget"
-        )
+    """The paths of the axes that tiles divide. One that a node needs all of is left whole."""
     shape = graph.inputs[0].shape
     paths = {axis: follow(graph, axis) for axis, n in enumerate(shape) if chunk[axis] < n}
     return {axis: path for axis, path in paths.items() if not path.obstacles}
@@ -100,7 +89,7 @@ def _cut_paths(graph: Graph, chunk: Shape) -> dict[int, AxisPath]:
 def _tile_size(graph: Graph, axis: int, path: AxisPath, chunk: int) -> int:
     """A tile's size along one axis, in input elements.
 
-    Aligned tiles share one plan, and a tile that is smaller than its halo is mostly waste.
+    Aligned tiles can share a plan, and a tile that is smaller than its halo is mostly waste.
     """
     size = max(chunk, _halo(graph, axis, path))
     if path.alignment > 2 * size:  # a resize by an odd ratio never repeats

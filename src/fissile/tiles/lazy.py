@@ -24,6 +24,7 @@ from fissile.ir.graph import Graph
 from fissile.ir.types import Shape, TensorType
 from fissile.options import Options
 from fissile.targets.cpu.machine import host
+from fissile.tiles.chunks import Chunks
 from fissile.tiles.grid import TileGrid, make_grid
 from fissile.tiles.passes import Pass, passes_of
 from fissile.tiles.serialisation import serialise
@@ -60,18 +61,23 @@ def map_tiles(source: object, array: Any, **compile_options: Any) -> Any:
     graph = unwrap(compiler.transform(graph, replace(options, splits=(), sharing=()), host().lanes))
     chunk, options = tuple(map(max, array.chunks)), replace(options, hints={})
     tasks = _Tasks(array, items)
-    *earlier, last = passes_of(graph, chunk)
-    for each in earlier:
-        tasks.add_statistics(*_job(each, chunk, options))
-    outputs = tasks.add_outputs(*_job(last, chunk, options))
+    passes = passes_of(graph, chunk)
+    *earlier, last = _jobs(passes, chunk, options)
+    for number, (job, grid) in enumerate(earlier, 1):
+        tasks.add_totals(job, grid, {x.name for each in passes[number:] for x in each.graph.inputs})
+    outputs = tasks.add_outputs(*last)
     return outputs if len(outputs) > 1 else next(iter(outputs.values()))
 
 
-def _job(each: Pass, chunk: Shape, options: Options) -> tuple[TileJob, TileGrid]:
-    grid, serialised = make_grid(each.graph, chunk), serialise(each.graph)
-    settings = repr((grid.sizes, options, each.folds)).encode()
-    digest = blake2b(serialised + settings, digest_size=16).hexdigest()
-    return TileJob(digest, serialised, grid.sizes, options, each.folds), grid
+def _jobs(passes: Sequence[Pass], chunk: Shape, options: Options) -> list[tuple[TileJob, TileGrid]]:
+    graphs = [serialise(each.graph) for each in passes]
+    grids = [make_grid(each.graph, chunk) for each in passes]
+    hashes = [blake2b(graph).digest() for graph in graphs]
+    model = _token(hashes, [grid.sizes for grid in grids], [x.folds for x in passes], options)
+    return [
+        (TileJob(model, number, graph, grid.sizes, grid.diagonal(), options, each.folds), grid)
+        for number, (each, graph, grid) in enumerate(zip(passes, graphs, grids, strict=True))
+    ]
 
 
 def require_extra(*packages: str) -> None:
@@ -157,11 +163,12 @@ class _Tasks:
         self._layer: dict[Any, Any] = {}
         self._totals: list[Any] = [DataNode(None, {})] * items
         """For each item, the totals of the passes so far."""
+        self._chunks = Chunks(array, self._layer)
         if self._store is not None:
             self._layer[self._store_key] = DataNode(self._store_key, self._store)
 
-    def add_statistics(self, job: TileJob, grid: TileGrid) -> None:
-        """Adds a pass whose tiles are merged in a tree."""
+    def add_totals(self, job: TileJob, grid: TileGrid, needed: set[str]) -> None:
+        """Adds a pass whose tiles are merged in a tree. Later passes read the totals `needed`."""
         from dask.task_spec import DataNode
 
         tiles, folds = list(self._add_tiles(job, grid)), DataNode(None, job.folds)
@@ -170,7 +177,8 @@ class _Tasks:
             while len(level) > 1:
                 groups = (level[at : at + _MERGED] for at in range(0, len(level), _MERGED))
                 level = [self._add("merge", merged, folds, *group) for group in groups]
-            self._totals[item] = self._add("totals", assembled, self._totals[item], *level)
+            earlier = self._totals[item], DataNode(None, needed)
+            self._totals[item] = self._add("totals", assembled, *earlier, *level)
 
     def add_outputs(self, job: TileJob, grid: TileGrid) -> dict[str, Any]:
         """Adds the last pass, and gives its Dask arrays."""
@@ -207,7 +215,8 @@ class _Tasks:
         """Yields each tile's item, the position of its chunk in each output, and its task."""
         from dask.task_spec import DataNode, TaskRef
 
-        self._token, key = _token(self._token, job.digest), f"model-{job.digest}"
+        self._token, key = _token(self._token, job.model), f"model-{_token(job.model, job.number)}"
+        self._chunks.start_pass(self._token)
         self._layer[key], image = DataNode(key, job), grid.tiler.graph.inputs[0]
         for blocks in grid.tiles():
             wanted = {name: region for name, (_, region) in blocks.items()}
@@ -229,7 +238,7 @@ class _Tasks:
         pieces: list[Any] = []
         for i, read in enumerate(tile.reads):
             for at, chunk, region in _overlaps(self._edges, read):
-                piece = TaskRef((self._array.name, *at))
+                piece = self._chunks.task(at, self._totals[item])
                 if region != chunk:
                     # Cut where the chunk lies, so that only the strip travels.
                     inner = DataNode(None, relative(region, chunk))

@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+_MOVES = ("getitem-", "stack-", "concatenate-")
+"""How Dask names the layers that only move elements."""
+
 
 def is_zarr(array: object) -> bool:
     return "zarr" in sys.modules and isinstance(array, sys.modules["zarr"].Array)
@@ -16,8 +19,8 @@ def is_zarr(array: object) -> bool:
 def store_behind(array: Any) -> Any:
     """What a tile can slice in the place of a Dask array, or None.
 
-    The array must read from stores, and do no more than arithmetic on each chunk. Neighbouring
-    tiles repeat that, and any other function may be slow or give another result each time.
+    The array must read from stores, and do no more than move elements and arithmetic. Neighbouring
+    tiles repeat that, and any other function may be slow.
     """
     from dask.array.chunk import astype
     from dask.array.core import getter, getter_nofancy
@@ -26,7 +29,9 @@ def store_behind(array: Any) -> Any:
     layers, readers = array.dask.layers, (getter, getter_nofancy)
     cheap = (*readers, astype, np.clip, np.transpose, np.expand_dims)
     steps = [layer.task for layer in layers.values() if isinstance(layer, Blockwise)]
-    data = (x for x in layers if not isinstance(layers[x], Blockwise))
+    # A persisted array keeps the name of its last step, but has no layer below it.
+    moves = {x for x in layers if x.startswith(_MOVES) and array.dask.dependencies[x]}
+    data = (x for x in layers if x not in moves and not isinstance(layers[x], Blockwise))
     if not (
         any(step.func in readers for step in steps)
         and all(step.func in cheap or _is_arithmetic(step.func) for step in steps)

@@ -1,36 +1,35 @@
-"""What runs in a worker: one model for each process, with a plan for each kind of tile."""
+"""What runs in a worker: one model for each process, with a plan for each pass."""
 
 from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fissile.dispatch.compiled import CompiledPlan, make_plan
 from fissile.dispatch.feeds import take_inputs
-from fissile.errors import BudgetError
+from fissile.errors import BudgetError, ModelError
 from fissile.formats.source import GraphSource
 from fissile.ir.access import Region, index, relative
-from fissile.ir.fragment import structure
 from fissile.ir.graph import Graph
-from fissile.ir.op import Op
 from fissile.ir.types import Array
-from fissile.ops.resize import Sampling
 from fissile.options import Options
 from fissile.runtime.engine import Engine
+from fissile.runtime.executable import Executable
 from fissile.sizes import LEAST
 from fissile.targets.cpu import CPU
 from fissile.targets.cpu.machine import host
+from fissile.tiles.extents import with_symbolic_extents
 from fissile.tiles.grid import tiler_for
 from fissile.tiles.serialisation import deserialise
-from fissile.tiles.symbolic import with_symbolic_extents
-from fissile.tiles.totals import Folds, PartialResults, folded, located
+from fissile.tiles.totals import Folds, PartialResults, folded, kept, masks
+from fissile.tiles.windows import Window, Windows, tile_key
 
 Totals: TypeAlias = Mapping[str, Array]
 TileResult: TypeAlias = dict[str, Array] | PartialResults
@@ -42,15 +41,18 @@ _loading = threading.Lock()
 
 @dataclass(frozen=True)
 class TileJob:
-    """The serialised graph and the options that all tiles share. Each worker gets them once."""
+    """The serialised graph and the options that a pass's tiles share. A worker gets them once."""
 
-    digest: str
+    model: str
+    """A digest of all the passes, and of how they run."""
+    number: int
     graph: bytes = field(compare=False, repr=False)
     sizes: Mapping[int, int] = field(compare=False)
     """For each axis of the input that is cut, a tile's usual size."""
+    diagonal: Sequence[Mapping[str, Region]] = field(compare=False)
+    """The tiles for whose size the plan is made."""
     options: Options = field(compare=False)
     folds: Folds = field(compare=False)
-    """How a pass that gathers statistics reduces each output."""
 
 
 class TileRegions(NamedTuple):
@@ -63,65 +65,108 @@ class TileRegions(NamedTuple):
     """The regions of earlier passes' totals, which are its other inputs."""
 
 
-class TileModel:
-    """Runs the tiles of one graph.
+class PassRunner:
+    """Runs the tiles of one pass.
 
-    Tiles that differ only in where they lie share a plan. All plans share code and weights.
+    One plan serves every tile that has a window. Any other tile runs its own restricted graph, and
+    shares that plan with those that differ from it only in where they lie.
     """
 
-    def __init__(
-        self, graph: Graph, sizes: Mapping[int, int], options: Options, folds: Folds
-    ) -> None:
-        self.engine = Engine(host(), options.threads, options.spill)
-        self.plans: OrderedDict[Hashable, CompiledPlan] = OrderedDict()
-        self._tiler, self._options = tiler_for(graph, tuple(sizes)), options
-        self._sizes, self._folds, name = sizes, folds, graph.inputs[0].name
+    def __init__(self, job: TileJob, engine: Engine) -> None:
+        graph = deserialise(job.graph)
+        self.engine, self._job, name = engine, job, graph.inputs[0].name
+        self._tiler = tiler_for(graph, tuple(job.sizes))
+        self._windows = Windows(self._tiler, job.sizes, job.diagonal)
         self._declared = {name: GraphSource(graph).inputs[name]}
+        self._own_plans: OrderedDict[Hashable, CompiledPlan] = OrderedDict()
         self._planning = threading.Lock()
 
     def run(
         self, wanted: Mapping[str, Region], parts: Sequence[Array], totals: Sequence[Array]
     ) -> dict[str, Array]:
         """Computes regions of the outputs from what they read of the image and of the totals."""
-        graph = self._tiler.extract(wanted)
-        plan = self._plan(folded(graph, self._folds) if self._folds else graph, bool(parts))
+        tile = self._tiler.extract(wanted)
         taken = [take_inputs(part, self._declared)[0] for part in parts]
-        return plan.executable.run([*taken, *map(np.ascontiguousarray, totals)])
+        inputs = [*taken, *map(np.ascontiguousarray, totals)]
+        for window in self._windows.candidates(wanted, tile) if parts else ():
+            if (results := self._run_window(window, inputs)) is not None:
+                return results
+        return self._own_plan(tile, bool(parts)).executable.run(inputs)
 
-    def _plan(self, graph: Graph, reads_image: bool) -> CompiledPlan:
-        key = structure(graph, _op_key), tuple(graph.outputs)
+    def _run_window(self, window: Window, inputs: Sequence[Array]) -> dict[str, Array] | None:
+        """None if the shared plan does not serve a window of this size."""
         with self._planning:
-            if key not in self.plans:
-                self.plans[key] = self._compile(graph, reads_image)
-                if len(self.plans) > KEPT_PLANS:
-                    self.plans.popitem(last=False)
-            self.plans.move_to_end(key)
-            return self.plans[key]
+            plan, folds = self._shared_plan, self._job.folds
+        feeds = [*window.feeds(inputs), *masks(window.graph, folds, window.wanted)]
+        if plan is None or not _serves(plan.executable, feeds):
+            return None
+        results = plan.executable.run(feeds)
+        return {
+            name: results[name][index(kept(folds, name, region))].copy()
+            for name, region in window.wanted.items()
+        }
 
-    def _compile(self, graph: Graph, reads_image: bool) -> CompiledPlan:
-        options = self._options
+    @cached_property
+    def _shared_plan(self) -> CompiledPlan | None:
+        """None if a window needs more than the budget, which a tile may still fit."""
+        windows, folds = self._windows, self._job.folds
+        with suppress(BudgetError, ModelError):
+            return self._compile(
+                folded(windows.usual_graph(), folds, is_masked=True),
+                lambda: folded(windows.symbolic_graph(), folds, is_masked=True),
+            )
+        return None
+
+    def _own_plan(self, tile: Graph, reads_image: bool) -> CompiledPlan:
+        key, plans = tile_key(tile), self._own_plans
+        with self._planning:
+            if key not in plans:
+                graph, sizes = folded(tile, self._job.folds), self._job.sizes if reads_image else {}
+                plans[key] = self._compile(graph, lambda: with_symbolic_extents(graph, sizes))
+                if len(plans) > KEPT_PLANS:
+                    plans.popitem(last=False)
+            plans.move_to_end(key)
+            return plans[key]
+
+    def _compile(self, fixed: Graph, symbolic: Callable[[], Graph]) -> CompiledPlan:
+        options = self._job.options
         is_cpu = options.named_devices == [CPU] and not (options.splits or options.sharing)
-        if is_cpu and reads_image and options.memory != LEAST and options.spill is None:
+        if is_cpu and options.memory != LEAST and options.spill is None:
             # Code for any size has another least arena, so a refusal comes from fixed sizes.
             with suppress(BudgetError):
-                return make_plan(with_symbolic_extents(graph, self._sizes), options, self.engine)
-        return make_plan(graph, options, self.engine)
+                return make_plan(symbolic(), options, self.engine)
+        return make_plan(fixed, options, self.engine)
+
+
+def _serves(executable: Executable, feeds: Sequence[Array]) -> bool:
+    shapes = [x.shape for x in feeds]
+    if executable.image.is_symbolic:
+        return executable.accepts(shapes)
+    return shapes == [x.shape for x in executable.image.inputs.values()]
 
 
 @lru_cache(KEPT_MODELS)
-def _model(job: TileJob) -> TileModel:
-    return TileModel(deserialise(job.graph), job.sizes, job.options, job.folds)
+def _runners(model: str) -> dict[TileJob, PassRunner]:
+    """Those that this process has made for the passes of a model."""
+    return {}
 
 
-def model_for(job: TileJob) -> TileModel:
+def runner_for(job: TileJob) -> PassRunner:
+    """The passes of a model share an engine, and so their arenas, code and packed weights."""
     with _loading:
-        return _model(job)
+        runners, options = _runners(job.model), job.options
+        if job not in runners:
+            engine = next((runner.engine for runner in runners.values()), None)
+            runners[job] = PassRunner(job, engine or Engine(host(), options.threads, options.spill))
+        return runners[job]
 
 
 def _run(job: TileJob, tile: TileRegions, totals: Totals, parts: Sequence[Array]) -> TileResult:
     known = [totals[name][index(region)] for name, region in tile.totals]
-    results = model_for(job).run(tile.wanted, parts, known)
-    return located(job.folds, tile.wanted, results) if job.folds else results
+    results = runner_for(job).run(tile.wanted, parts, known)
+    if not job.folds:
+        return results
+    return {(name, kept(job.folds, name, at)): results[name] for name, at in tile.wanted.items()}
 
 
 def run_from_store(job: TileJob, tile: TileRegions, totals: Totals, store: Any) -> TileResult:
@@ -148,14 +193,3 @@ def run_from_pieces(
 def cut_piece(chunk: Array, region: Region) -> Array:
     """Copies a region of a chunk, so that a thin strip does not keep its chunk alive."""
     return np.array(chunk[index(region)])
-
-
-def _op_key(part: object) -> Hashable:
-    """An op's cache key, in which a sampling is known by its taps and not by its position."""
-    if isinstance(part, Sampling):
-        return replace(part, part=None), *(taps.tobytes() for taps in part.taps)
-    if isinstance(part, tuple):
-        return tuple(map(_op_key, part))
-    if isinstance(part, Op):
-        return type(part), *(_op_key(getattr(part, f.name)) for f in fields(part))
-    return part
