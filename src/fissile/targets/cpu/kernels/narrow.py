@@ -21,11 +21,13 @@ from fissile.targets.cpu.nests.nest import strips, times, unwrapped
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling.loops import blocks
 from fissile.targets.cpu.tiling.matrices import LEFT, Panel
-from fissile.targets.cpu.tiling.narrow_panels import NarrowLayout, NarrowPanel
+from fissile.targets.cpu.tiling.narrow_panels import NarrowLayout
 from fissile.targets.cpu.tiling.narrow_products import (
     STREAMS,
+    Column,
     NarrowProduct,
     Totals,
+    columns_of,
     few_rows,
     narrow_offer,
     rounds_input,
@@ -72,44 +74,42 @@ class FewRowsNarrow(NarrowProduct):
 
     def emit(self, frame: Frame) -> None:
         # Decoding integers takes longer than reading them, so more streams would only add code.
-        count = 1 if self.layout.block else STREAMS // self.tile.pixels
+        most = _CHAINS // self.layout.vectors if self.layout.block else STREAMS
+        count = max(most // self.tile.pixels, 1)
         for product in self._matrices(frame):
             for streams in self._side_by_side(frame, product, count):
+                columns = columns_of(streams)
                 for run in self._runs(product):
                     rows = [line[LEFT] for line in product.lines(*run, 0)]
                     for k, length, totals in self._sum_chunks(product, streams, run):
                         starts = [row + times(k, product.left_stride) for row in rows]
-                        for i, (_, parts, panel, _) in enumerate(streams):
-                            own = [row[i * len(parts) : (i + 1) * len(parts)] for row in totals]
-                            panel.prefetch_ahead(k)
-                            self._add_chunk(own, starts, product.left_stride, panel, k, length)
+                        self._add_chunk(totals, starts, product.left_stride, columns, k, length)
 
     def _add_chunk(
         self,
         totals: Totals,
         rows: Sequence[Pointer],
         stride: Int,
-        panel: NarrowPanel,
+        columns: Sequence[Column],
         k: Int,
         length: int,
     ) -> None:
         """Adds the products of the chunk at step `k`. The `rows` point at that step too."""
-        code, layout, vectors = panel.words.code, self.layout, range(len(totals[0]))
+        code, layout = rows[0].code, self.layout
         zero = code.constant(0, FLOAT32, layout.lanes)
-        ways = ceil_div(_CHAINS, len(rows) * len(vectors))
-        sums = [[[Variable(zero) for _ in range(ways)] for _ in vectors] for _ in rows]
+        ways = ceil_div(_CHAINS, len(rows) * len(columns))
+        sums = [[[Variable(zero) for _ in range(ways)] for _ in columns] for _ in rows]
         turn = max(layout.format.per_word, _UNROLLED_STEPS)
         for first, count in blocks(code, Range(0, length), length, turn):
-            columns = [panel.centred(k + first, j) for j in vectors]
+            weights = [panel.centred(k + first, j, prefetches=True) for panel, j in columns]
             for step in range(count):
-                weights = [next(column) for column in columns]
-                for start, row in zip(rows, sums, strict=True):
-                    x = (start + times(first + step, stride)).reload()
-                    for chains, w in zip(row, weights, strict=True):
-                        running = chains[step % ways]
+                elements = [(start + times(first + step, stride)).reload() for start in rows]
+                for j, w in enumerate(map(next, weights)):
+                    for x, row in zip(elements, sums, strict=True):
+                        running = row[j][step % ways]
                         running.value = multiply_add(w, x, running.value)
-        for j in vectors:
-            scales = panel.scales(k, j)
+        for j, (panel, vector) in enumerate(columns):
+            scales = panel.scales(k, vector)
             for row, total in zip(sums, totals, strict=True):
                 part = reduce(add, (running.value for running in row[j]))
                 total[j].value = multiply_add(part, scales, total[j].value)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.size import typical
@@ -27,9 +27,11 @@ from fissile.targets.cpu.tiling.matrices import LEFT, Matrices
 from fissile.targets.cpu.tiling.narrow_panels import NarrowLayout, NarrowPanel
 from fissile.targets.cpu.tiling.narrow_products import (
     STREAMS,
+    Column,
     NarrowProduct,
     Stream,
     Totals,
+    columns_of,
     few_rows,
     narrow_offer,
     rounds_input,
@@ -83,10 +85,6 @@ def narrow_integer_matmul(context: Context[NarrowMatMul]) -> Iterator[Offer]:
         rows = min(ceil_div(machine.l2 // 4, layout.depth), _MOST_ROWS)
         yield offer(round_up(rows, tile.pixels), unpacks=True)
     yield offer(tile.pixels, unpacks=False)
-
-
-_Column: TypeAlias = tuple[NarrowPanel, int]
-"""A panel, and one of its vectors."""
 
 
 class _Row(NamedTuple):
@@ -145,8 +143,7 @@ class IntegerNarrow(NarrowProduct):
         self, frame: Frame, product: Matrices, span: Range, streams: Sequence[Stream]
     ) -> None:
         """Multiplies the quantised rows of `span` by some panels, which share each broadcast."""
-        layout, prefetchers = self.layout, []
-        columns = [(stream.panel, j) for stream in streams for j in range(len(stream.parts))]
+        layout, columns, prefetchers = self.layout, columns_of(streams), []
         if self.unpacks:
             ((_, parts, panel, _),), depth = streams, layout.padded_depth
             self._unpack(panel, len(parts), frame.scratch)
@@ -158,7 +155,7 @@ class IntegerNarrow(NarrowProduct):
                 if self.unpacks:
                     weights = [self._reloaded(frame.scratch, k, j) for _, j in columns]
                 else:
-                    weights = [self._weights(panel, k, j, streams=True) for panel, j in columns]
+                    weights = [self._weights(panel, k, j, prefetches=True) for panel, j in columns]
                 self._add_chunk(totals, rows, columns, k, weights)
                 for prefetcher in prefetchers:
                     prefetcher.advance()
@@ -223,10 +220,10 @@ class IntegerNarrow(NarrowProduct):
         return (multiples - _ROUNDER) * unit
 
     def _weights(
-        self, panel: NarrowPanel, k: Int, vector: int, streams: bool = False
+        self, panel: NarrowPanel, k: Int, vector: int, prefetches: bool = False
     ) -> Iterator[Val]:
         """A chunk's bytes, as the type that the instruction takes."""
-        stored = panel.bytes(k, vector, prefetches=streams)
+        stored = panel.bytes(k, vector, prefetches)
         return (self.dot.flipped(w) if self._flip else w.to(self.dot.elements) for w in stored)
 
     def _unpacked(self, scratch: Pointer, k: Int, vector: int) -> list[Pointer]:
@@ -249,7 +246,7 @@ class IntegerNarrow(NarrowProduct):
         self,
         totals: Totals,
         rows: Sequence[_Row],
-        columns: Sequence[_Column],
+        columns: Sequence[Column],
         k: Int,
         weights: Sequence[Iterator[Val]],
     ) -> None:
@@ -272,7 +269,7 @@ class IntegerNarrow(NarrowProduct):
             for part, total in zip(parts, totals, strict=True):
                 total[j].value = multiply_add(part[j], scales, total[j].value)
 
-    def _offsets(self, row: _Row, columns: Sequence[_Column], k: Int) -> list[Val]:
+    def _offsets(self, row: _Row, columns: Sequence[Column], k: Int) -> list[Val]:
         """What the weights' zero points add to a chunk's products, for each vector."""
         amount = (row.sums + k // self.layout.chunk).reload()
         if self.layout.zero_type is None:

@@ -173,22 +173,23 @@ class NarrowPanel(NamedTuple):
         stored = self._numbers(1, k, vector).load(self.layout.lanes)
         return stored if stored.dtype == FLOAT32 else stored.to(INT32).to(FLOAT32)
 
-    def centred(self, k: Int, vector: int) -> Iterator[Val]:
+    def centred(self, k: Int, vector: int, prefetches: bool = False) -> Iterator[Val]:
         """One vector of float32 for each step of a chunk, before it is scaled."""
-        layout, zeros = self.layout, self.zeros(k, vector)
-        for at in self._words(k, vector):
-            yield from (w - zeros for w in layout.format.load(at, layout.lanes))
+        form, zeros = self.layout.format, self.zeros(k, vector)
+        for at in self._words(k, vector, prefetches):
+            if not isinstance(form, IntegerFormat):
+                yield from form.load(at, zeros.lanes)
+            elif self.layout.zero_type is None or self.layout.zero_type == UINT8:
+                yield from form.load_centred(at, zeros)
+            else:
+                yield from (w - zeros for w in form.load_centred(at, zeros.like(0)))
 
     def bytes(self, k: Int, vector: int, prefetches: bool = False) -> Iterator[Val]:
         """The integers of a chunk, four to a lane, in the order of `IntegerFormat.load_bytes`."""
-        layout, form = self.layout, self.layout.format
+        form = self.layout.format
         assert isinstance(form, IntegerFormat)
-        if prefetches and not vector:
-            self._prefetch_numbers(k)
-        for at in self._words(k, vector):
-            if prefetches and not vector:
-                prefetch_range(at + _AHEAD // at.dtype.itemsize, layout.width, L1)
-            yield from form.load_bytes(at, layout.lanes)
+        for at in self._words(k, vector, prefetches):
+            yield from form.load_bytes(at, self.layout.lanes)
 
     def decode(self, steps: Range, vectors: int, into: Pointer) -> None:
         """Writes the first vectors as float32, [step, channel], up to the end of a chunk."""
@@ -203,23 +204,11 @@ class NarrowPanel(NamedTuple):
                 for i, w in enumerate(self.centred(k, j)):
                     (at + i * width).store(w * scales)
 
-    def prefetch_ahead(self, k: Int) -> None:
-        """Asks for a later chunk, for a kernel that reads weights as they stream in."""
-        layout, at = self.layout, next(self._words(k, 0))
-        size = layout.chunk // layout.format.per_word * layout.width
-        prefetch_range(at + _AHEAD // at.dtype.itemsize, size, L1)
-        self._prefetch_numbers(k)
-
     def prefetch_start(self) -> None:
-        """Asks for what `prefetch_ahead` will skip."""
+        """Asks for the first lines, which a kernel that prefetches as it reads would skip."""
         prefetch_range(self.words, _AHEAD // self.words.dtype.itemsize, L1)
         for at in self.numbers:
             prefetch_range(at, min(self.layout.blocks, _NUMBERS_AHEAD) * self.layout.width, L1)
-
-    def _prefetch_numbers(self, k: Int) -> None:
-        for which in range(len(self.numbers)) if self.layout.blocks > 1 else ():
-            at = self._numbers(which, k, 0) + _NUMBERS_AHEAD * self.layout.width
-            prefetch_range(at, self.layout.width, L1)
 
     def prefetchers(self, span: Range, turns: Int) -> list[Prefetcher]:
         """They bring in these steps of the next panel, over so many turns of a loop."""
@@ -227,10 +216,18 @@ class NarrowPanel(NamedTuple):
         start = next(self._words(span.start + layout.padded_depth, 0))
         return [Prefetcher(start, span.size * layout.width // layout.format.per_word, turns)]
 
-    def _words(self, k: Int, vector: int) -> Iterator[Pointer]:
+    def _words(self, k: Int, vector: int, prefetches: bool = False) -> Iterator[Pointer]:
+        """The addresses in a chunk. If it `prefetches`, the first vector asks for later rows."""
         layout, per_word = self.layout, self.layout.format.per_word
         start = self.words + (k // per_word * layout.width + vector * layout.lanes)
-        return (start + i * layout.width for i in range(layout.chunk // per_word))
+        prefetches &= not vector
+        for which in range(len(self.numbers)) if prefetches and layout.blocks > 1 else ():
+            ahead = self._numbers(which, k, 0) + _NUMBERS_AHEAD * layout.width
+            prefetch_range(ahead, layout.width, L1)
+        for at in (start + i * layout.width for i in range(layout.chunk // per_word)):
+            if prefetches:
+                prefetch_range(at + _AHEAD // at.dtype.itemsize, layout.width, L1)
+            yield at
 
     def _numbers(self, which: int, k: Int, vector: int) -> Pointer:
         layout = self.layout

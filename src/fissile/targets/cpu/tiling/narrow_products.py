@@ -28,6 +28,8 @@ STREAMS = 4
 """How many panels a single row reads side by side."""
 Totals: TypeAlias = list[list[Variable[Val]]]
 """The float sums of a tile, by row and vector."""
+Column: TypeAlias = tuple[NarrowPanel, int]
+"""A panel, and one of its vectors."""
 
 
 class Stream(NamedTuple):
@@ -38,6 +40,11 @@ class Stream(NamedTuple):
     panel: NarrowPanel
     counts: Bool = True
     """False if it only repeats another, to fill a group of panels."""
+
+
+def columns_of(streams: Sequence[Stream]) -> list[Column]:
+    """The vectors of all the streams, which make one wide tile."""
+    return [(stream.panel, j) for stream in streams for j in range(len(stream.parts))]
 
 
 @dataclass(frozen=True)

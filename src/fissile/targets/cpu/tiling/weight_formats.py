@@ -124,10 +124,18 @@ class IntegerFormat(WeightFormat):
     def offset(self, dtype: DType) -> int:
         return 0 if dtype.name.startswith("u") else 1 << self.bits - 1
 
-    def load(self, at: Pointer, lanes: int) -> Iterator[Val]:
-        words = at.load(lanes)
-        for shift in range(0, 32, self.bits):
-            yield (words >> shift & 2**self.bits - 1).to(INT32).to(FLOAT32)
+    def load_centred(self, at: Pointer, zeros: Val) -> Iterator[Val]:
+        """One vector of words as float32, less `zeros`, which must be whole numbers.
+
+        A field stays where it lies, under the exponent that makes its lowest bit worth 1. So one
+        mask and one subtraction take the place of a shift and a conversion, and are exact.
+        """
+        words = at.load(zeros.lanes)
+        for half in (words, words >> 16):
+            filled = opaque(half | 0xFF << 23)
+            for shift in range(0, 16, self.bits):
+                mask = (127 + 23 - shift) << 23 | (2**self.bits - 1) << shift
+                yield (filled & mask).bits_as(FLOAT32) - (zeros + 2.0 ** (23 - shift))
 
     def load_bytes(self, at: Pointer, lanes: int) -> Iterator[Val]:
         """One vector of words, as vectors of uint8: first the lowest field of every byte."""
