@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import fissile
-from fissile.formats.formulas import erf_gelu, leaky
 from fissile.formats.load import load
 from fissile.formats.tflite.model import File
 from fissile.ir.interpret import interpret
+from fissile.ops.formulas import erf_gelu, leaky
 from fissile.ops.pool import AveragePool
 from fissile.quantizing import calibrate, has_tflite_form, to_qdq, to_tflite_ops, worst_layers
 from fissile.rewriting import serialize

@@ -9,7 +9,7 @@ import numpy as np
 
 from fissile.ir.graph import Value
 from fissile.ops.builder import Builder
-from fissile.ops.expression import Fn, call
+from fissile.ops.expression import Expr, Fn, call
 
 FEW_TAPS = 16
 
@@ -29,4 +29,11 @@ def local_response(
         sums = b.reshape(
             b.conv(lines, np.ones((1, 1, taps, 1)), padding=[(before, after), 0]), x.shape
         )
-    return b.map(lambda v, total: v * call(Fn.POW, total * gain + bias, -power), x, sums)
+    return b.map(lambda v, total: _divided(v, total * gain + bias, power), x, sums)
+
+
+def _divided(x: Expr, base: Expr, power: float) -> Expr:
+    """x / base ** power. The usual powers are square roots, which are several times as quick."""
+    root = call(Fn.SQRT, base)
+    divisors = {0.5: root, 0.75: root * call(Fn.SQRT, root)}
+    return x / divisors[power] if power in divisors else x * call(Fn.POW, base, -power)

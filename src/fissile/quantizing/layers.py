@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import prod
 
-from fissile.formats.formulas import leaky
 from fissile.ir.graph import Graph, Node, Value, names_of
 from fissile.ir.op import Op
 from fissile.ir.types import FLOAT32, Array
 from fissile.ops.conv import Convolution
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument
+from fissile.ops.formulas import leaky
 from fissile.ops.matmul import MatMul
 from fissile.ops.move import Concat
 from fissile.ops.pool import AveragePool

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from fissile.formats.formulas import leaky
 from fissile.formats.sizes import is_by_size
 from fissile.formats.tflite.write.patterns import match_function
 from fissile.ir.graph import Graph, Node, Value
@@ -15,6 +14,7 @@ from fissile.ir.types import FLOAT32, INT8
 from fissile.ops.conv import Convolution
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument, call
+from fissile.ops.formulas import leaky
 from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
 from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import every_value, tabulate

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from fissile.formats.formulas import erf_gelu, tanh_gelu
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument, call
+from fissile.ops.formulas import erf_gelu, softplus, tanh_gelu
 from fissile.targets.cpu.functions.lowering import can_lower
 from fissile.targets.cpu.functions.shortcuts import shortcut
 from tests.support.kernels import compute, runnable_machines
@@ -93,6 +93,14 @@ def test_gelu_takes_a_shortcut_that_is_accurate_and_levels_off(body):
             4e-7,
         )
         check(body, [np.array([-np.inf, -1e6, -200, 0, 200, 1e6, np.inf], "f")], machine)
+
+
+@pytest.mark.parametrize("gate", [call(Fn.TANH, softplus(X)), call(Fn.SIGMOID, X)], ids=range(2))
+def test_mish_and_silu_take_shortcuts_that_are_accurate(gate):
+    assert any(map(shortcut, (X * gate).walk()))
+    for machine in MACHINES:
+        x = np.append(edges("f"), np.linspace(-80, 30, 9001, dtype="f"))
+        check(X * gate, [x], machine, 5e-6, 1e-19)
 
 
 def test_a_formula_that_only_resembles_gelu_takes_no_shortcut():

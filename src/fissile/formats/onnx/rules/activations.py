@@ -8,13 +8,13 @@ from functools import partial
 from typing import TypeAlias
 
 from fissile.errors import ModelError
-from fissile.formats.formulas import erf_gelu, leaky, tanh_gelu
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT64
 from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.formulas import erf_gelu, leaky, softplus, tanh_gelu
 
 Activation: TypeAlias = Callable[..., Expr]
 
@@ -102,12 +102,8 @@ def swish(x: Expr, *, alpha: float = 1.0) -> Expr:
 
 
 @activation("Softplus")
-def softplus(x: Expr) -> Expr:
-    # Split at zero, so that the exponential cannot overflow.
-    tail = call(Fn.EXP, -call(Fn.ABS, x))
-    total = tail + 1
-    # Far below zero, the whole result is what that sum rounded away.
-    return x.clip(0) + call(Fn.LOG, total) + (tail - (total - 1))
+def soft_plus(x: Expr) -> Expr:
+    return softplus(x)
 
 
 @activation("Softsign")

@@ -6,13 +6,13 @@ import math
 from functools import partial, reduce
 
 from fissile.errors import ModelError
-from fissile.formats.formulas import floor_remainder
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, FLOAT64, is_native
 from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.formulas import floor_remainder
 
 _UNARY = {
     "Abs": Fn.ABS,

@@ -8,7 +8,6 @@ from math import prod
 
 import numpy as np
 
-from fissile.formats.formulas import floor_remainder
 from fissile.formats.onnx.geometry import geometry
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.tracer import Tracer
@@ -19,6 +18,7 @@ from fissile.ir.size import as_size
 from fissile.ir.types import FLOAT64, INT64, Array, Shape, TensorType, dense_strides
 from fissile.ops.builder import resolve_axis
 from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.formulas import floor_remainder
 from fissile.ops.scatter import Scatter
 
 _REDUCTIONS = {"none": None, "add": Fn.ADD, "mul": Fn.MUL, "max": Fn.MAX, "min": Fn.MIN}

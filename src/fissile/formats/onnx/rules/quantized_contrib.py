@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from fissile.formats.formulas import leaky
 from fissile.formats.onnx.geometry import geometry, with_ceil_mode
 from fissile.formats.onnx.registry import MICROSOFT, rule
 from fissile.formats.onnx.rules.matmul import gemm
@@ -16,6 +15,7 @@ from fissile.ir.graph import Value
 from fissile.ir.types import FLOAT32, Shape
 from fissile.ops.builder import resolve_axis
 from fissile.ops.expression import Fn, call
+from fissile.ops.formulas import leaky
 from fissile.ops.pool import AveragePool
 from fissile.ops.softmax import Softmax
 

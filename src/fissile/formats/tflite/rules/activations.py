@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fissile.formats.formulas import erf_gelu, leaky, tanh_gelu
 from fissile.formats.tflite.conventions import is_quantized
 from fissile.formats.tflite.registry import rule
 from fissile.formats.tflite.tables import RELU_RANGES, table_steps
@@ -13,6 +12,7 @@ from fissile.ir.op import require
 from fissile.ir.types import TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.expression import Expr, Fn, call, select
+from fissile.ops.formulas import erf_gelu, leaky, tanh_gelu
 from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.lookup import tabulate
 

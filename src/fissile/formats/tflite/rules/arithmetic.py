@@ -9,7 +9,6 @@ from math import log2
 import numpy as np
 
 from fissile.errors import UnsupportedError
-from fissile.formats.formulas import floor_quotient, floor_remainder, leaky
 from fissile.formats.tflite.conventions import activation_range, is_quantized, output_grid
 from fissile.formats.tflite.elements import HALF_FLOATS, PACKED_BITS, dtype_of
 from fissile.formats.tflite.registry import rule
@@ -20,6 +19,7 @@ from fissile.ir.types import BOOL, FLOAT32, INT16, Quantization, TensorType
 from fissile.ops.builder import Builder
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, select
+from fissile.ops.formulas import floor_quotient, floor_remainder, leaky
 from fissile.ops.integer.arithmetic import Arithmetic, arithmetic
 from fissile.ops.integer.grid import Grid
 from fissile.ops.integer.multipliers import scaled

@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from fissile.formats.formulas import erf_gelu, tanh_gelu
 from fissile.ir.graph import Node, Value
 from fissile.ir.types import FLOAT32
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Expr, Fn, argument, call, select
+from fissile.ops.formulas import erf_gelu, tanh_gelu
 
 MOST_NODES = 10
 MOST_PARTS = 40

@@ -250,8 +250,8 @@ def power(x: Val, y: Val) -> Val:
 # Functions that level off at 1
 
 
-def _tanh_over(square: float) -> float:
-    return math.tanh(math.sqrt(square)) / math.sqrt(square)
+def _exp2m1_over(x: float) -> float:
+    return math.expm1(x * LN2) / (x * LN2)
 
 
 def _erf_over(square: float) -> float:
@@ -262,15 +262,22 @@ def _log2_erfc(x: float) -> float:
     return math.log2(math.erfc(x))
 
 
-def _levelling(x: Val, over: Coefficients, knee: float, shortfall: Val) -> Val:
-    """x * over(x * x) up to the knee, and then 1 - shortfall, which keeps the tails accurate."""
-    size = absolute(x)
-    return with_sign(select(size < knee, size * _horner(x * x, over), 1 - shortfall), x)
-
-
 def tanh(x: Val) -> Val:
-    near = polynomial(_tanh_over, 0, 0.75**2, 4)
-    return _levelling(x, near, 0.75, times_sigmoid(x.like(2), absolute(x) * -2))
+    """m / (m + 2), where m = exp(2 |x|) - 1 is accurate near 0 too."""
+    size, bias = minimum(absolute(x), 10.0), _WHOLE + 127
+    biased = multiply_add(size, 2 * LOG2E, bias)
+    rest = multiply_add(size, 2 * LOG2E, bias - biased)
+    near = rest * _horner(rest, [LN2 * c for c in polynomial(_exp2m1_over, -0.5, 0.5, 4)])
+    power = (biased.bits_as(INT32) << 23).bits_as(FLOAT32)
+    m = multiply_add(near, power, power - 1)
+    return with_sign(m / (m + 2), x)
+
+
+def tanh_of_softplus(x: Val) -> Val:
+    """As in Mish. Here exp(2 * softplus(x)) - 1 takes no logarithm."""
+    power = exp(minimum(x, 10.0))
+    m = power * (power + 2)
+    return m / (m + 2)
 
 
 @cache
@@ -286,7 +293,9 @@ def erf(x: Val) -> Val:
     if not (_has_avx512(x) and x.lanes == 16):
         near = tuple(2 / math.sqrt(math.pi) * c for c in polynomial(_erf_over, 0, 1, 4))
         exponent = _horner(minimum(absolute(x), 4.0), polynomial(_log2_erfc, 1, 4, 5))
-        return _levelling(x, near, 1, _quick_exp2(exponent, 4))
+        # Beyond 1 it is 1 - erfc, which keeps the tails accurate.
+        small, large = absolute(x) * _horner(x * x, near), 1 - _quick_exp2(exponent, 4)
+        return with_sign(select(absolute(x) < 1, small, large), x)
     size = minimum(absolute(x), 3.75)
     piece = (size + _WHOLE / 4).bits_as(INT32)
     coefficients = [

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fissile.ir.types import FLOAT32
 from fissile.ops.expression import Expr, Fn
+from fissile.ops.formulas import softplus
 from fissile.targets.cpu.dsl import Val
 from fissile.targets.cpu.functions import maths
 
@@ -22,11 +23,15 @@ class Shortcut(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def shortcut(node: Expr) -> Shortcut | None:
-    """Finds GELU, the 1 + tanh of its approximation, and a product with a sigmoid, as in SiLU."""
+    """Finds GELU and the 1 + tanh of its approximation, Mish, and a product with a sigmoid."""
     if node.dtype != FLOAT32:
         return None
     if (tanh := _beside(node, Fn.ADD, 1)) is not None and tanh.fn is Fn.TANH:
         return Shortcut(maths.one_plus_tanh, tanh.operands)
+    if node.fn is Fn.TANH:
+        for x in (part.operands[0] for part in node.walk() if part.fn is Fn.ABS):
+            if x.dtype == FLOAT32 and node.operands[0] == softplus(x):
+                return Shortcut(maths.tanh_of_softplus, (x,))
     for product, factor in _either_way(node, Fn.MUL):
         if factor.fn is Fn.SIGMOID:
             return Shortcut(maths.times_sigmoid, (product, *factor.operands))

@@ -44,6 +44,7 @@ from fissile.targets.summation import is_long_sum
 
 _ROWS_DOWN, _VECTORS_ACROSS = 8, 8
 """The size of a cache block. Going down one finds the rows that windows share still in L1."""
+_TAPS_TOGETHER = 5
 
 
 @dataclass(frozen=True)
@@ -222,8 +223,12 @@ def loop_nest(
 ) -> tuple[Planes, WindowAxis, WindowAxis, int, int, int, Epilogue]:
     """The fields of `Channelwise` for a node."""
     rows, columns = window_axes(context.op, window)
-    held = 1 if columns.is_looped else columns.size
-    pixels = 4 if columns.is_looped else max(min(context.machine.registers - held - 3, 14), 1)
+    # Neighbouring taps read the same columns, which they then load and check once.
+    if columns.is_looped and columns.dilation == 1 and not context.machine.is_microcontroller:
+        columns = replace(columns, together=_TAPS_TOGETHER)
+    held = columns.together if columns.is_looped else columns.size
+    most = 4 if columns.is_looped and held == 1 else 14
+    pixels = max(min(context.machine.registers - held - 3, most), 1)
     planes = Planes.of(context.op, window)
     return planes, rows, columns, context.result.shape[1], lanes, pixels, context.epilogue
 

@@ -94,7 +94,6 @@ class TileAxis:
         if self.window.size % self.taps:
             taps = np.array([[self.first_tap(i)] for i in range(self.pieces)]) + range(self.taps)
             shares = (1 / np.bincount(taps.ravel())[taps]).astype(FLOAT32)
-            return weights.take(taps, axis) * np.expand_dims(
-                shares, [*range(2, weights.ndim - axis + 1)]
-            )
+            factors = np.expand_dims(shares, [*range(2, weights.ndim - axis + 1)])
+            return np.asarray(weights.take(taps, axis) * factors)
         return weights.reshape(*weights.shape[:axis], -1, self.taps, *weights.shape[axis + 1 :])

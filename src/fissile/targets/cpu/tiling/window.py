@@ -23,6 +23,7 @@ from fissile.ops.window import Sliding
 from fissile.targets.cpu.dsl import Bool, Code, Int, Pointer, maximum, minimum
 from fissile.targets.cpu.frame import Frame, OuterAxis, Range, TensorView
 from fissile.targets.cpu.nests.moves import positions
+from fissile.targets.cpu.tiling.loops import blocks
 from fissile.targets.offer import Axes
 
 UNROLLED_TAPS = 7
@@ -60,6 +61,8 @@ class WindowAxis:
     parameter: int | None = None
     """Which of a call's parameters has the padding before, if that is symbolic."""
     most_unrolled: int = UNROLLED_TAPS
+    together: int = 1
+    """If the taps are a loop, how many of them one turn takes."""
 
     @property
     def span(self) -> int:
@@ -110,22 +113,18 @@ class WindowAxis:
         If it `skips`, columns that are known to be padding are left out.
         """
         if self.is_looped:
-            for tap in code.loop(self.size):
-                found = []
-                for pixel in range(length):
-                    offset = tap * self.dilation + (pixel * self.stride - self.before + phase.shift)
-                    at = start * self.stride + offset
+            for first, count in blocks(code, Range(0, self.size), self.size, self.together):
+                shifts = range(0, count * self.dilation, self.dilation)
+                found, moved = [], first * self.dilation + (phase.shift - self.before)
+                for j, uses in _uses(shifts, length, self.stride):
+                    at = start * self.stride + moved + j
                     outside = bool(self.before or self.after) and (at < 0) | (at >= extent)
-                    found.append(Column(offset, outside, [(pixel, 0)]))
-                yield [tap], found
+                    found.append(Column(moved + j, outside, uses))
+                yield [first + i for i in range(count)], found
             return
-        uses: dict[int, list[tuple[int, int]]] = {}
-        for position, (_, shift) in enumerate(phase.taps):
-            for pixel in range(length):
-                uses.setdefault(pixel * phase.stride + shift, []).append((pixel, position))
         found = [
-            Column(j + phase.shift, phase.outside(start, length, j, extent), uses[j])
-            for j in sorted(uses)
+            Column(j + phase.shift, phase.outside(start, length, j, extent), uses)
+            for j, uses in _uses([shift for _, shift in phase.taps], length, phase.stride)
         ]
         if inside := [column for column in found if not skips or column.outside is not True]:
             yield [tap for tap, _ in phase.taps], inside
@@ -160,6 +159,17 @@ class WindowAxis:
             for later in frame.code.loop(1 + len(rest)):
                 taps = tuple((tap + later, shift) for tap, shift in head.taps)
                 yield replace(head, taps=taps, first=head.first + later)
+
+
+def _uses(
+    shifts: Sequence[int], length: int, stride: int
+) -> list[tuple[int, list[tuple[int, int]]]]:
+    """Each offset that a run of pixels reads through taps with these shifts, and its uses."""
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for position, shift in enumerate(shifts):
+        for pixel in range(length):
+            uses.setdefault(pixel * stride + shift, []).append((pixel, position))
+    return sorted(uses.items())
 
 
 @dataclass(frozen=True)

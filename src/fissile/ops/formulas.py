@@ -1,4 +1,4 @@
-"""Elementwise functions that both formats have, and that are no single `Fn`."""
+"""Elementwise functions that are no single `Fn`, which readers build and kernels may recognise."""
 
 from __future__ import annotations
 
@@ -34,3 +34,11 @@ def floor_quotient(x: Expr, y: Expr) -> Expr:
 
 def _opposed(x: Expr, y: Expr) -> Expr:
     return call(Fn.OR, call(Fn.AND, y > 0, x < 0), call(Fn.AND, y < 0, x > 0))
+
+
+def softplus(x: Expr) -> Expr:
+    # Split at zero, so that the exponential cannot overflow.
+    tail = call(Fn.EXP, -call(Fn.ABS, x))
+    total = tail + 1
+    # Far below zero, the whole result is what that sum rounded away.
+    return x.clip(0) + call(Fn.LOG, total) + (tail - (total - 1))
