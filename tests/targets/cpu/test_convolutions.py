@@ -61,3 +61,13 @@ def test_pointwise_tiles_run_on_from_one_short_row_to_the_next(height, width, me
     graph = b.build(b.concat([b.add(conv(wide, 24), x), b.mul(conv(x, 9), gate)], 1))
     model, feeds = fissile.compile(graph, threads=2, memory=memory), feeds_for(graph)
     assert_same_outputs(run_poisoned(model, feeds), interpret(graph, feeds))
+
+
+@pytest.mark.parametrize(("taps", "stride", "width"), [(7, 1, 14), (7, 1, 25), (5, 2, 47)])
+def test_wide_depthwise_windows_take_their_taps_in_groups(taps, stride, width):
+    rng, pads = np.random.default_rng(width), ((taps // 2, taps // 2),) * 2
+    x, w = (
+        rng.normal(size=shape).astype("f") for shape in [(1, 11, 5, width), (11, 1, taps, taps)]
+    )
+    case = example(Conv((stride, stride), (1, 1), pads, 11), x, w, constants=[1])
+    assert "depthwise" in check_offers(case, rng, replace(host(), registers=16), fixed=True)

@@ -35,6 +35,11 @@ def compare_and_swap(at: Pointer, expected: Val, new: Val) -> Val:
     return at.code.value(BOOL, 1, f"extractvalue {{{expected.type}, i1}} {pair}, 1")
 
 
+def forget_loads(code: Code) -> None:
+    """Makes LLVM load again what it has loaded, and not keep it or spill it. It emits nothing."""
+    code.statement('fence syncscope("singlethread") seq_cst')
+
+
 def relax(code: Code) -> None:
     """One turn of a spinning wait: some tens of cycles."""
     if code.machine.is_x86:

@@ -23,6 +23,7 @@ from fissile.ops.conv import Convolution
 from fissile.ops.pool import AveragePool, MaxPool, lowest
 from fissile.ops.window import Sliding
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, maximum, minimum, multiply_add, select
+from fissile.targets.cpu.dsl.control import forget_loads
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, Range
 from fissile.targets.cpu.target import CPU, Context
@@ -45,6 +46,8 @@ from fissile.targets.summation import is_long_sum
 _ROWS_DOWN, _VECTORS_ACROSS = 8, 8
 """The size of a cache block. Going down one finds the rows that windows share still in L1."""
 _TAPS_TOGETHER = 5
+_LEAST_SUMS = 9
+"""A run of fewer pixels waits for the latency of its multiply-adds."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,10 @@ class Channelwise(Kernel):
     def weight(self, frame: Frame, channel: Int, count: int, tap: Sequence[Int]) -> Val | None:
         """The weights of `count` channels at that place in the window, if the op has weights."""
         return None
+
+    def tap_groups(self, code: Code, taps: int, length: int) -> Iterator[range]:
+        """Divides a row of the window into groups whose weights are in registers together."""
+        yield range(taps)
 
     @abstractmethod
     def fold(self, total: Val, element: Val, weight: Val | None) -> Val: ...
@@ -121,12 +128,22 @@ class Channelwise(Kernel):
         for plane_tap, row_tap, row in window_rows(frame, self.planes, self.rows, n, y):
             line = row.at(c, x * phase.stride)
             for taps, columns in self.columns.columns(code, phase, x, length, source.shape[3]):
-                weights = [self.weight(frame, c, count, (plane_tap, row_tap, tap)) for tap in taps]
-                for column in columns:
-                    start = (line + column.offset * source.strides[3]).unless(column.outside, pad)
-                    element = start.load(self.lanes, count, source.channel_stride(column.outside))
-                    for pixel, tap in column.uses:
-                        totals[pixel].value = self.fold(totals[pixel].value, element, weights[tap])
+                for held in self.tap_groups(code, len(taps), length):
+                    weights = {
+                        i: self.weight(frame, c, count, (plane_tap, row_tap, taps[i])) for i in held
+                    }
+                    for column in columns:
+                        if uses := [(pixel, tap) for pixel, tap in column.uses if tap in held]:
+                            start = (line + column.offset * source.strides[3]).unless(
+                                column.outside, pad
+                            )
+                            element = start.load(
+                                self.lanes, count, source.channel_stride(column.outside)
+                            )
+                            for pixel, tap in uses:
+                                totals[pixel].value = self.fold(
+                                    totals[pixel].value, element, weights[tap]
+                                )
                 sums.count_terms(len(taps))
         cursor = epilogue.at(frame, n, c, y, phase.column(x))
         for i in range(length):
@@ -155,6 +172,14 @@ class Depthwise(Channelwise):
         position = (y + z * self.rows.size) * self.columns.size + x
         offset = channel * self.taps + position * self.lanes
         return (frame.weights[0].to(FLOAT32) + offset).load(self.lanes)
+
+    def tap_groups(self, code: Code, taps: int, length: int) -> Iterator[range]:
+        room = code.machine.registers - length - 1 if code.machine.is_x86 else taps
+        size = ceil_div(taps, ceil_div(taps, room))
+        for first in range(0, taps, size):
+            if first:
+                forget_loads(code)
+            yield range(first, min(first + size, taps))
 
     def fold(self, total: Val, element: Val, weight: Val | None) -> Val:
         assert weight is not None
@@ -269,7 +294,17 @@ def depthwise(context: Context[Convolution]) -> Iterator[Offer]:
     packed = (
         (context.pack(1, ("depthwise", lanes), nbytes, pack),) if context.is_constant(1) else ()
     )
-    yield offer("depthwise", context, Depthwise(*loop_nest(context, w.shape[2:], lanes)), packed)
+    code, machine = Depthwise(*loop_nest(context, w.shape[2:], lanes)), context.machine
+    if (
+        code.pixels < _LEAST_SUMS
+        and context.fixed
+        and machine.is_x86
+        and not code.columns.is_looped
+    ):
+        # Loading each input more than once costs less than waiting for so few sums.
+        is_one_run = typical(context.result.shape[-1]) <= machine.registers - 2
+        code = replace(code, pixels=machine.registers - (2 if is_one_run else 4))
+    yield offer("depthwise", context, code, packed)
 
 
 @kernel(CPU, MaxPool)

@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.types import FLOAT32, FLOAT64
 from fissile.targets.cpu.dsl import Code, Int, Pointer, Val, Variable, known, multiply_add, select
+from fissile.targets.cpu.dsl.control import forget_loads
 from fissile.targets.cpu.frame import Range
 from fissile.targets.cpu.tiling.loops import pieces
 from fissile.targets.cpu.tiling.prefetch import Prefetcher
@@ -76,8 +77,8 @@ class Float32(ElementFormat[Val]):
             return start.reload().splat(self.lanes)
         if self.k_lanes == 2 and known(stride, 1):
             return start.to(FLOAT64).reload().splat(self.lanes // 2).bits_as(FLOAT32)
-        # The fence does the job of `reload`, which at this width would not join the broadcast.
-        start.code.statement('fence syncscope("singlethread") seq_cst')
+        # This does the job of `reload`, which at this width would not join the broadcast.
+        forget_loads(start.code)
         elements = start.load(self.k_lanes, stride=stride)
         return elements.shuffle([lane % self.k_lanes for lane in range(self.lanes)])
 
