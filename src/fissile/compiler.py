@@ -24,6 +24,7 @@ from fissile.passes.integer.narrow_sums import sum_narrow_integers
 from fissile.passes.integer.signedness import prefer_signedness
 from fissile.passes.layout.assign import assign_layouts
 from fissile.passes.narrow import keep_narrow
+from fissile.passes.phases import filters_from_phases
 from fissile.passes.pools import separate_pools
 from fissile.passes.rotary import recognize_rotary
 from fissile.passes.simplify import simplify
@@ -72,7 +73,7 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
         graph = tie_weights(graph)
     graph = decompose(graph, runs_whole)
     if options.memory is None and is_large_cpu:
-        graph = gate_weights(flatten_columns(separate_pools(graph)))
+        graph = gate_weights(flatten_columns(separate_pools(filters_from_phases(graph))))
     graph = decompose(sum_narrow_integers(graph), runs_whole)
     graph = fuse(graph, support.takes_epilogue)
     # An epilogue that has no kernel must not take its convolution along to the reference target.

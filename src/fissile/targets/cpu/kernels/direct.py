@@ -15,7 +15,7 @@ from fissile.arithmetic import ceil_div, round_up
 from fissile.ir.size import typical
 from fissile.ir.types import FLOAT32, Array
 from fissile.ops.conv import Convolution
-from fissile.targets.cpu.dsl import Code, Int, Pointer, select
+from fissile.targets.cpu.dsl import Code, Int, Pointer, known, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel, TensorView
 from fissile.targets.cpu.machine import Machine
@@ -202,7 +202,7 @@ class Direct(Kernel):
         (_, _, row_pitch, pitch), rows = source.strides, self.nest.rows
         if line.code.machine.is_microcontroller or source.ring_axis is not None or rows.transposed:
             return
-        if isinstance(pitch, int) and 0 < pitch <= _COLOURS:
+        if isinstance(pitch, int) and 0 < pitch <= _COLOURS and not known(source.shape[2], 1):
             width = run.length * min(run.phase.stride, self.nest.columns.size) * pitch
             prefetch_range(line + rows.stride * row_pitch, width, L1)
 
@@ -230,15 +230,16 @@ class Direct(Kernel):
         cursor = epilogue.at(frame, n, block.first, y, run.column)
         for row_tap, row in nest.window_rows(frame, n, y):
             line = row.at(group * nest.depth, x * phase.stride)
-            if is_dense:
-                self._prefetch_next_row(source, line, run)
+            if is_dense or window.is_looped:
+                for plane in code.loop(1 if is_dense else nest.depth):
+                    self._prefetch_next_row(source, line + plane * stride, run)
             panel = block.panel + row_tap * (steps * window.size * sums.width)
             for taps, columns in window.columns(code, phase, x, length, source.shape[3]):
                 starts = [(line + j.offset * pitch).unless(j.outside, zeros) for j in columns]
                 # Padding stays on its zeros, while the other columns step through their channels.
                 strides = [select(stays and j.outside, 0, stride) for j in columns]
                 for step in sums.loop(steps, prefetchers, len(taps)):
-                    if not is_dense:
+                    if not (is_dense or window.is_looped):
                         self._prefetch_next_row(source, line + step * k_lanes * stride, run)
                     elements = [
                         Element(start + step * k_lanes * by, j.uses, 1 if is_dense else by)
