@@ -101,3 +101,11 @@ def test_it_keeps_the_contract_of_every_offer(op, shapes, fixed):
     case = with_epilogue(rng, example(op, x, w / 14, constants=[1]))
     assert any("strassen" in offer.name for offer in offers_of(node_of(case), MACHINE))
     check_offers(case, rng, MACHINE, fixed=fixed)
+
+
+@pytest.mark.parametrize("shape", [(384, 96), (1024, 128), (4096, 64)])
+def test_plans_for_any_number_of_rows_share_their_panels(shape):
+    machine = replace(MACHINE, l2=2**19)
+    case = example(MatMul(), np.ones((128, shape[0]), "f"), np.ones(shape, "f"), constants=[1])
+    plain, strassen = offers_of(node_of(case), machine, fixed=False)
+    assert plain.weights[-1].key == strassen.weights[-1].key

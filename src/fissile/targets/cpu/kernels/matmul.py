@@ -27,6 +27,7 @@ from fissile.targets.cpu.tiling.matrices import (
     Matrices,
     Panel,
     choose_product_tile,
+    choose_shared_tile,
     k_block_of,
     pack_k_blocks,
 )
@@ -93,7 +94,10 @@ def _packed(context: Context[MatMul]) -> Offer:
     rows = _rows(context) if context.fixed else None
     # A decoder's steps have one row. They read the panels that are packed for its prompts.
     shares_panels = rows == 1 and is_large and not machine.is_microcontroller
-    tile = _choose_tile(context, columns, None if shares_panels else rows)
+    if rows is None or shares_panels:
+        tile = choose_shared_tile(machine, columns, depth).summing(depth)
+    else:
+        tile = _choose_tile(context, columns, rows)
     tile = replace(tile, stored=context.weight_type)
 
     # Partial sums wait in the output.

@@ -21,7 +21,13 @@ from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.cpu.tiling.balance import weight_balance
 from fissile.targets.cpu.tiling.layer import ConvLayer
 from fissile.targets.cpu.tiling.loops import even_pieces, vectors_of
-from fissile.targets.cpu.tiling.matrices import choose_product_tile, k_block_of, pack_k_blocks
+from fissile.targets.cpu.tiling.matrices import (
+    choose_product_tile,
+    choose_shared_tile,
+    k_block_of,
+    pack_k_blocks,
+    suits_strassen,
+)
 from fissile.targets.cpu.tiling.prefetch import L2, prefetch_range
 from fissile.targets.cpu.tiling.seven_products import BlockProduct, BlockShape
 from fissile.targets.cpu.tiling.tile import RegisterTile
@@ -30,7 +36,7 @@ from fissile.targets.offer import Offer, Weights
 from fissile.targets.registry import kernel
 from fissile.targets.summation import CARRY_EVERY
 
-_LEAST_PIXELS, _LEAST_DEPTH = 96, 192
+_LEAST_PIXELS = 96
 """A smaller layer would spend on additions what it saves."""
 _FEW_PIXELS, _MOST_PIXELS = 40, 208
 """A block of fewer pixels takes all eight products, and one of more is cut."""
@@ -44,10 +50,7 @@ def strassen(context: Context[MatMul | Conv]) -> Iterator[Offer]:
     if (layer := _layer(context)) is None:
         return
     machine, filters, pixels = context.machine, layer.filters, layer.row_count * layer.width
-    tile = usual = choose_product_tile(machine, filters, None)
-    # With symbolic sizes, another tile would have the weights packed twice.
-    if filters % (2 * tile.channels) and (context.fixed or layer.kind != "matmul"):
-        tile = RegisterTile(6, 2, machine.lanes)
+    tile = choose_shared_tile(machine, filters, layer.depth)
     k_block, width = k_block_of(layer.depth, tile, machine), 2 * tile.channels
     depth = layer.depth * layer.rows.size * layer.columns.size
     is_divisible = filters % width == k_block % (2 * tile.lanes) == layer.depth % k_block == 0
@@ -55,7 +58,7 @@ def strassen(context: Context[MatMul | Conv]) -> Iterator[Offer]:
         return
     most = min(pixels, _MOST_PIXELS) if context.fixed else _MOST_PIXELS
     shape = BlockShape(round_up(ceil_div(most, 2), tile.pixels), k_block // 2, tile)
-    count = round_up(pixels, 2 * tile.pixels)
+    count, usual = round_up(pixels, 2 * tile.pixels), choose_product_tile(machine, filters, None)
     # Starting and ending a tile's sums costs as much as so many steps.
     overhead = 12 if tile == usual else 28
     products = depth * usual.step_cycles(None, filters) * (7 / 8 + overhead / k_block)
@@ -94,9 +97,8 @@ def _weights(layer: ConvLayer, tile: RegisterTile, k_block: int) -> tuple[Weight
     def panels(weights: Array) -> Array:
         return pack_k_blocks(matrix(weights), tile, k_block)
 
-    return context.pack(1, (form, "balance"), 4 * findings, balance), context.pack_floats(
-        1, form, w.size, panels
-    )
+    found = context.pack(1, (form, "balance"), 4 * findings, balance)
+    return found, context.pack_floats(1, form, w.size, panels)
 
 
 def _image_axes(layer: ConvLayer) -> tuple[int | None, ...]:
@@ -111,9 +113,7 @@ def _layer(context: Context[MatMul | Conv]) -> ConvLayer | None:
     """The node as a layer, if it is of a kind and a size that gain."""
     (x, w), op, machine = context.types, context.op, context.machine
     is_float = x.dtype == context.result.dtype == context.weight_type == FLOAT32
-    # The gain is a few percent, and has been measured only with AVX2.
-    is_avx2 = machine.is_x86 and machine.lanes == 8
-    if not (is_avx2 and is_float and context.is_constant(1) and w.size and x.rank <= 4):
+    if not (is_float and context.is_constant(1) and w.size and x.rank <= 4):
         return None
     if isinstance(op, MatMul):
         is_plain = op == MatMul() and w.size == w.shape[-2] * w.shape[-1]
@@ -123,7 +123,9 @@ def _layer(context: Context[MatMul | Conv]) -> ConvLayer | None:
         is_plain = is_unpadded and op.groups == 1
         layer = ConvLayer.of_convolution(context) if is_plain else None  # type: ignore[arg-type]
     is_large = (
-        layer and layer.row_count * layer.width >= _LEAST_PIXELS and layer.depth >= _LEAST_DEPTH
+        layer
+        and layer.row_count * layer.width >= _LEAST_PIXELS
+        and suits_strassen(machine, layer.depth)
     )
     return layer if is_large else None
 

@@ -38,6 +38,7 @@ Parts: TypeAlias = Sequence[tuple[Int, Int]]
 """The first column of each vector in a panel, and how many of its lanes count."""
 _STREAMS = 8
 """A single row reads a long panel as this many sequences side by side."""
+_STRASSEN_DEPTH = 192
 
 
 def choose_product_tile(machine: Machine, width: int, rows: int | None) -> RegisterTile:
@@ -45,11 +46,26 @@ def choose_product_tile(machine: Machine, width: int, rows: int | None) -> Regis
     return choose_tile(machine, width, rows, min(max(24 // ceil_div(width, machine.lanes), 6), 12))
 
 
+def suits_strassen(machine: Machine, depth: int) -> bool:
+    """Whether sums of this length gain by it. That is a few percent, measured only with AVX2."""
+    return machine.is_x86 and machine.lanes == 8 and depth >= _STRASSEN_DEPTH
+
+
+def choose_shared_tile(machine: Machine, width: int, depth: int) -> RegisterTile:
+    """The tile of panels that serve any number of rows. Strassen's kernel needs them in pairs."""
+    tile, narrow = choose_product_tile(machine, width, None), RegisterTile(6, 2, machine.lanes)
+    fits, narrow_fits = (width % (2 * x.channels) == 0 for x in (tile, narrow))
+    return narrow if suits_strassen(machine, depth) and narrow_fits and not fits else tile
+
+
 def k_block_of(depth: int, tile: RegisterTile, machine: Machine) -> int:
     """The steps in a K block. Its panel and the next must stay in L2 beside the rows."""
-    k_block = ceil_div(depth, ceil_div(4 * depth * tile.channels, machine.l2 // 5))
+    count = ceil_div(4 * depth * tile.channels, machine.l2 // 5)
+    if suits_strassen(machine, depth):  # it needs equal halves of whole vectors
+        equal = (n for n in range(count, 2 * count) if depth % (2 * n * tile.lanes) == 0)
+        count = next(equal, count)
     # Adding a K block's sums to the output rounds once, so there must not be too many blocks.
-    return max(k_block, ceil_div(depth, CARRY_EVERY))
+    return max(ceil_div(depth, count), ceil_div(depth, CARRY_EVERY))
 
 
 def pack_k_blocks(matrix: Array, tile: RegisterTile, k_block: int) -> Array:
