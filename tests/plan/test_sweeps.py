@@ -127,6 +127,13 @@ def test_spilling_repeats_no_work_and_leaves_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_tensor_that_waits_for_a_norm_says_so():
+    b, rng = fissile.Builder(), np.random.default_rng(0)
+    x = convolved(b, rng, b.input("x", (1, 3, 40, 64)))
+    whole = planned(b.build(instance_norm(b, rng, x)), memory=2**30).whole
+    assert "is read after" in max(whole, key=lambda tensor: tensor.bytes).reason
+
+
 def test_a_budget_with_room_spills_nothing(tmp_path):
     assert planned(network(instance_norm, 1), memory=2**30, spill=tmp_path).spill_bytes == 0
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 from fissile.ir.size import typical, upper_bound
 from fissile.plan.groups.packing import Grouping
-from fissile.plan.timeline.schedule import Buffer, Schedule, ScheduledNode
+from fissile.plan.timeline.schedule import Buffer, Schedule, ScheduledNode, accumulates
 from fissile.targets.cpu import CPU
 from fissile.targets.offer import ROWS
+
+_ENDS_GROUP = "it ends a group, since a longer one would be slower or would not fit"
+_ALL_IN_USE = "its group's bands and halos span all its rows"
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,22 @@ def whole_tensors(schedule: Schedule, grouping: Grouping) -> Iterator[WholeTenso
         for value in scheduled.tensors:
             users[schedule.buffers[value]].append(scheduled)
         for edge in scheduled.readers:
-            if not edge.bounds[ROWS].scale and scheduled.extent(ROWS) > 1:
-                barriers[edge.reader] = schedule.nodes[edge.reader].node.name
+            reader = schedule.nodes[edge.reader]
+            folds_rows = reader.extent(ROWS) == 1 or accumulates(reader.node)
+            if scheduled.extent(ROWS) > 1 and (folds_rows or not edge.bounds[ROWS].scale):
+                barriers[edge.reader] = reader.node.name
+    full_rings = {
+        buffer
+        for config in grouping.configs
+        for buffer in config.rings
+        if buffer.extent(ROWS) > 1 and config.ring_bytes(buffer) >= buffer.arena_bytes > 0
+    }
     for buffer, nodes in users.items():
         is_spilled = buffer in grouping.spill_offsets
         nbytes = typical(upper_bound(buffer.type.nbytes)) if is_spilled else buffer.arena_bytes
-        if nbytes and (is_spilled or buffer in grouping.block_of):
-            reason = _reason(buffer, nodes, barriers, schedule.sweep_ends)
+        if nbytes and (is_spilled or buffer in grouping.block_of or buffer in full_rings):
+            otherwise = _ALL_IN_USE if buffer in full_rings else _ENDS_GROUP
+            reason = _reason(buffer, nodes, barriers, schedule.sweep_ends) or otherwise
             yield WholeTensor(buffer.root.name, nbytes, is_spilled, reason)
 
 
@@ -65,4 +77,4 @@ def _reason(
         return f"it is read after {barrier!r}, which needs all rows of its input"
     if not buffer.can_be_ring:
         return "a view rearranges its rows"
-    return "it ends a group, since a longer one would be slower or would not fit"
+    return ""
