@@ -66,7 +66,8 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     is_large_cpu = is_cpu and not machine.is_microcontroller
     if options.memory is not None:
         graph = use_running_sums(graph, options.threads) if is_cpu else graph
-        graph = simplify(stream_statistics(graph, by_blocks=is_large_cpu))
+        in_tiles = bool(placing.device_memories(options, machine))
+        graph = simplify(stream_statistics(graph, by_blocks=is_large_cpu, norms_by_rows=in_tiles))
     graph = unflatten_group_norms(graph)
     graph = keep_narrow(recognize_attention(recognize_rotary(graph)))
     if options.precision == "f32":  # otherwise the product's copy is rounded, and the table is not
@@ -94,8 +95,8 @@ def plan(graph: Graph, options: Options, machine: Machine) -> Program:
 
 
 def _plan(graph: Graph, options: Options, machine: Machine) -> Program:
-    def planned(graph: Graph, budget: Budget, spilled: Container[str] = ()) -> Program:
-        return planner(graph, options, machine, spilled).plan(budget)
+    def planned(cut: Graph, budget: Budget, spilled: Container[str] = ()) -> Program:
+        return planner(cut, options, machine, spilled, keeps_order=cut is not graph).plan(budget)
 
     if graph.scope is None and (memories := placing.device_memories(options, machine)):
         return plan_on_devices(graph, options.memory, memories, planned, options.spill is not None)
@@ -103,8 +104,12 @@ def _plan(graph: Graph, options: Options, machine: Machine) -> Program:
 
 
 def planner(
-    graph: Graph, options: Options, machine: Machine, spilled: Container[str] = ()
+    graph: Graph,
+    options: Options,
+    machine: Machine,
+    spilled: Container[str] = (),
+    keeps_order: bool = False,
 ) -> Planner:
     """For an optimised graph. It can tell what any budget would choose."""
     place = placing.placement_rule(graph, options, machine, partial(_plan, machine=machine))
-    return Planner(graph, place, placing.resources(options, machine), spilled)
+    return Planner(graph, place, placing.resources(options, machine), spilled, keeps_order)

@@ -73,8 +73,12 @@ def _rounded_mean(b: Builder, total: Value, count: int, type: TensorType) -> Val
     )
 
 
-def stream_statistics(graph: Graph, by_blocks: bool) -> Graph:
-    """`by_blocks` allows float64 sums, with which an image can also be cut into strips."""
+def stream_statistics(graph: Graph, by_blocks: bool, norms_by_rows: bool = False) -> Graph:
+    """`by_blocks` allows float64 sums, with which an image can also be cut into strips.
+
+    Without it a norm stays whole, unless `norms_by_rows`, which needs float64 only for each row.
+    """
+    moments = _moments if by_blocks else _moments_by_rows if norms_by_rows else None
 
     def rule(b: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, Reduce):
@@ -85,8 +89,8 @@ def stream_statistics(graph: Graph, by_blocks: bool) -> Graph:
             # A small tensor that another node reads later may as well be kept whole.
             if x.producer is not None and (spatial or graph.sole_consumer(x) is not None):
                 return _by_rows(b, node.op, b[x])
-        elif by_blocks and isinstance(node.op, Normalize) and node.output.dtype == FLOAT32:
-            return norm_by_sums(b, node, partial(_moments, b))
+        elif moments and isinstance(node.op, Normalize) and node.output.dtype == FLOAT32:
+            return norm_by_sums(b, node, partial(moments, b))
         return None
 
     return visit(graph, rule)
@@ -138,6 +142,18 @@ def _moments(b: Builder, x: Value, axes: Sequence[int]) -> list[Value]:
         return []
     partials = _partials(b, x, spatial, Reduction.SUM, Reduction.SUM_SQUARES)
     return [b.reduce("sum", part, axes) for part in partials]
+
+
+def _moments_by_rows(b: Builder, x: Value, axes: Sequence[int]) -> list[Value]:
+    """Squares are taken about each row's own mean, so float32 stays accurate under a large one."""
+    if not (within_row := _spatial_axes(x, axes)[1:]):
+        return []
+    count, means = prod(x.shape[axis] for axis in within_row), b.reduce("mean", x, within_row)
+    deviations = b.cast(b.reduce("sum_squares", b.sub(x, means), within_row), FLOAT64)
+    means = b.cast(means, FLOAT64)
+    sums = b.map(lambda m: m * count, means)
+    squares = b.map(lambda d, m: d + m * m * count, deviations, means)
+    return [b.reduce("sum", rows, axes) for rows in (sums, squares)]
 
 
 def norm_by_sums(

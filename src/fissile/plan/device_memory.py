@@ -2,24 +2,29 @@
 
 A device runs each node whole, so the planner cannot stream there. Where the nodes do not fit, the
 graph is cut into tiled spans instead, and the caller's tensors stay on the host. With spilling, so
-do the large tensors that pass between spans, such as those that wait for a statistic.
+do the large tensors that pass between spans, such as those that wait for a statistic. Without it,
+those are computed again from checkpoints, and each sweep is a tiled span.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from math import inf
-from typing import Literal
 
 from fissile.budget_search import budget_error
 from fissile.errors import BudgetError, UnsupportedError
-from fissile.ir.graph import Graph
-from fissile.passes.budget import fit_staged, staged_tensors
+from fissile.ir.graph import Graph, Value
+from fissile.passes.axes import trace_axis
+from fissile.passes.budget import SpanSearch, SpanTiler, staged_tensors
 from fissile.plan.program import Program
+from fissile.plan.timeline.sweeps import SweepMaker, Sweeps
 from fissile.sizes import LEAST, Budget, format_size
+from fissile.targets.offer import Axes
 from fissile.targets.registry import DeviceMemory
+from fissile.targets.work import PREFETCHED
 
 _SPILLED_SHARE = 16
 """With spilling, a whole tensor stays on the device if the budget holds this many of it."""
@@ -42,23 +47,24 @@ def plan_on_devices(
     def usage(graph: Graph, budget: Budget, spilled: frozenset[str] = frozenset()) -> _Usage:
         return _Usage(plan(graph, budget, spilled), memories)
 
-    def tiled(limit: int | Literal["min"], spilled_above: float = inf) -> _Usage:
-        staged = staged_tensors(graph, spilled_above)
-        spilled = frozenset(x.name for x in staged if x.type.nbytes > spilled_above)
-        found = fit_staged(graph, staged, limit, lambda x, _: usage(x, None, spilled).live_bytes())
-        return usage(found, None, spilled)
-
     with suppress(BudgetError):
         if (whole := usage(graph, budget)).fits(budget):
             return whole.program
     limit = min(x.largest_buffer for x in memories.values())
     limit = min(limit, budget) if isinstance(budget, int) else limit
-    best = tiled(LEAST if budget == LEAST else limit)
-    if spills and budget != LEAST and not best.fits(budget):
-        spilling = tiled(limit, limit // _SPILLED_SHARE)
-        best = spilling if spilling.fits(budget) else best
-    if budget is not None and not best.fits(budget):
-        best = min(best, usage(graph, LEAST), key=lambda x: (bool(x.excess), x.peak))
+    plain = _Tiling(graph, usage)
+    spilling = [_Tiling(graph, usage, spilled_above=limit // _SPILLED_SHARE)] if spills else []
+    sweeps = [] if spills else _sweeps(graph)
+    sweeping = {x.checkpoint_bytes: _Tiling(x.graph, usage, x.ends) for x in sweeps}
+    if budget != LEAST:
+        for tiling in (plain, *spilling, *(x for size, x in sweeping.items() if size < limit)):
+            if (found := tiling.within(limit)) is not None and found.fits(budget):
+                return found.program
+    smallest = [plain.least(), *(x.least() for x in list(sweeping.values())[-1:])]
+    # What is spilled depends on the budget, so a refusal cannot name such a plan's size.
+    smallest += [found for x in spilling if (found := x.least()).fits(budget)]
+    smallest += [] if budget is None else [usage(graph, LEAST)]
+    best = min(smallest, key=lambda x: (bool(x.excess), x.peak))
     if best.excess:
         raise UnsupportedError(best.excess)
     if isinstance(budget, int) and best.peak > budget:
@@ -69,6 +75,43 @@ def plan_on_devices(
         )
         raise BudgetError(f"{error}{advice}", error.minimum)
     return best.program
+
+
+def _sweeps(graph: Graph) -> list[Sweeps]:
+    """The ways to recompute what waits for a statistic, with ever fewer checkpoints."""
+    axes = {x: Axes(rows=axis) for x, axis in trace_axis(graph, "h").items()}
+    choices = SweepMaker(graph, axes, in_tiles=True).choices()
+    return [x for x in choices if len(x.graph.nodes) > len(graph.nodes)]
+
+
+@dataclass
+class _Tiling:
+    """The plans of one graph in tiled spans. `ends` are those of its sweeps, if it has such."""
+
+    graph: Graph
+    usage: Callable[[Graph, Budget, frozenset[str]], _Usage]
+    ends: frozenset[Value] = frozenset()
+    spilled_above: float = inf
+
+    def within(self, limit: int) -> _Usage | None:
+        found = self._search.within(limit)
+        return None if found is None else self._usage(found)
+
+    def least(self) -> _Usage:
+        return self._usage(self._search.least().graph)
+
+    @cached_property
+    def _staged(self) -> frozenset[Value]:
+        return staged_tensors(self.graph, self.spilled_above)
+
+    @cached_property
+    def _search(self) -> SpanSearch:
+        tiler = SpanTiler(self.graph, self._staged, self.ends)
+        return SpanSearch(tiler, lambda graph, _: self._usage(graph).live_bytes())
+
+    def _usage(self, graph: Graph) -> _Usage:
+        spilled = frozenset(x.name for x in self._staged if x.type.nbytes > self.spilled_above)
+        return self.usage(graph, None, spilled)
 
 
 class _Usage:
@@ -84,6 +127,8 @@ class _Usage:
                 used = {x.memory for call in work.calls for x in call.variables} - work.staged
                 sizes = [work.arena_bytes or 0, *callers, program.spill_bytes]
                 self._buffers[dependency.queue] |= {memory: sizes[memory] for memory in used}
+                if memories[dependency.queue].own_bytes is not None:
+                    self._buffers[dependency.queue][PREFETCHED] = work.prefetch_bytes
 
     def _charged(self, device: str) -> dict[int, int]:
         """The buffers that take memory of the device's own, or that it cannot make at all."""

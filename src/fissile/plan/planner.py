@@ -22,6 +22,7 @@ from fissile.plan.timeline.schedule import Schedule
 from fissile.plan.timeline.storage import assign_storage
 from fissile.plan.timeline.sweeps import SweepMaker, Sweeps
 from fissile.sizes import LEAST, Budget
+from fissile.targets.cpu import CPU
 
 _LEAST_SPILLED = 2**16
 _WORTH_SPILLING = 2**24
@@ -41,11 +42,19 @@ class Planner:
         place: Callable[[Node], Placement],
         resources: Resources,
         spilled: Container[str] = (),
+        keeps_order: bool = False,
     ) -> None:
-        """The tensors named in `spilled` lie in the scratch file from the start."""
+        """The tensors named in `spilled` lie in the scratch file from the start.
+
+        A graph that has been cut into tiles `keeps_order`, so that one ends before the next.
+        """
         self._place, self._resources = place, resources
         self._schedule_of = partial(
-            Schedule, graph, place=place, spills=lambda x: x.name in spilled
+            Schedule,
+            graph,
+            place=place,
+            spills=lambda x: x.name in spilled,
+            keeps_order=keeps_order,
         )
         self._schedule = self._schedule_of(assign_storage(graph))
         self._spilling, self._sweeping = cache(self._spill), cache(self._sweep)
@@ -103,10 +112,16 @@ class Planner:
     @cached_property
     def _sweeps(self) -> list[Sweeps]:
         """Only those that repeat no work, where that is forbidden or spilling can do instead."""
-        choices, resources = SweepMaker(self._schedule).choices(), self._resources
+        schedule, resources = self._schedule, self._resources
+        if schedule.has_several_queues:
+            return []
+        unstreamed = frozenset(
+            x.node.output for x in schedule.nodes if x.placement and x.placement.target != CPU
+        )
+        choices = SweepMaker(schedule.graph, schedule.axes, unstreamed).choices()
         if resources.recompute and resources.cache and not resources.spills:
             return list(choices)
-        macs = self._schedule.graph.macs
+        macs = schedule.graph.macs
         return [x for x in list(choices)[:1] if x.joins and typical(x.graph.macs) <= typical(macs)]
 
     def _sweep(self, number: int) -> BudgetedSearch:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -11,6 +12,9 @@ import numpy as np
 from fissile.ir.graph import Node, Value
 from fissile.ir.types import UINT8, Array, DType, Shape
 from fissile.targets.offer import Offer
+
+PREFETCHED = -1
+"""The `Place.memory` of a device's buffer for uploads that run ahead, which the host lacks."""
 
 
 class Place(NamedTuple):
@@ -31,6 +35,11 @@ class Place(NamedTuple):
         memory = (weights if self.constant else memories)[self.memory].reshape(-1).view(UINT8)
         strides = [stride * self.dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, self.dtype, memory.data, self.offset, strides)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the tensor's elements, without any gaps between them."""
+        return prod(self.shape) * self.dtype.itemsize
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -77,6 +86,9 @@ class Work:
     arena. A transfer can do each such call, so that the device needs no buffer for them."""
     arena_bytes: int | None = None
     """How much of the arena the program's devices use. None if that depends on symbols."""
+    prefetch_bytes: int = 0
+    """The size of a buffer that holds any one upload of a staged memory, so that the upload can
+    overlap the calls before it. 0 if the program has no two such uploads."""
 
 
 class Run(NamedTuple):

@@ -12,7 +12,7 @@ from tests.support.files import IS_EXHAUSTIVE
 
 ROOT = Path(__file__).parents[3]
 RUSTICL = Path("/etc/OpenCL/vendors/rusticl.icd")
-GROUP_SIZES = (0, 64, 128, 256) if IS_EXHAUSTIVE else (0, 64)
+GROUP_SIZES = ("tiles", 0, 64, 128, 256) if IS_EXHAUSTIVE else ("tiles", 0, 64)
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +35,10 @@ def run_variants(sizes, wrapper=(), **variables):
 @pytest.mark.parametrize("size", GROUP_SIZES)
 def test_oclgrind_finds_no_race_stray_access_or_uninitialised_value(size, tmp_path):
     # Its check of uninitialised values cannot follow optimised code, nor a second model's buffers.
+    # It also raises false alarms on a buffer that the host has written in several parts.
     log = tmp_path / "log"
-    checks = ["--data-races", "--uninitialized", "--build-options", "-cl-opt-disable"]
+    checks = ["--data-races", "--build-options", "-cl-opt-disable"]
+    checks += [] if size == "tiles" else ["--uninitialized"]
     assert "Oclgrind" in run_variants([size], ["oclgrind", *checks, "--log", str(log)])
     assert not log.read_text()
 

@@ -1,6 +1,7 @@
 """Budgets and a device's own limits, checked against the buffers that the driver is asked for."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from fissile.api import dispatcher_of
 from fissile.formats.onnx.write import to_onnx
 from fissile.ir.interpret import interpret
 from fissile.ops.expression import Fn, call
+from fissile.ops.normalize import Normalize
+from fissile.targets.work import PREFETCHED
 from tests.support.answers import assert_same_outputs
 from tests.support.devices import opencl_device, targets_of
 from tests.support.graphs import feeds_for
@@ -33,9 +36,9 @@ def buffers(device, monkeypatch):
     return sizes
 
 
-def network():
+def network(side=SIDE):
     b, rng = fissile.Builder(), np.random.default_rng(0)
-    x = b.input("x", (1, 3, SIDE, SIDE))
+    x = b.input("x", (1, 3, side, side))
     wide = b.relu(b.conv(x, rng.normal(size=(16, 3, 3, 3)).astype("f4"), padding=1))
     return b.build({"y": b.add(b.conv(wide, rng.normal(size=(3, 16, 1, 1)).astype("f4")), x)})
 
@@ -83,7 +86,7 @@ def test_the_twins_of_a_small_image_do_not_stay_beside_the_tiles_of_a_large_one(
         model.run(np.ones((1, 3, height, SIDE), "f4"))
     with dispatcher_of(model).engine.borrowed(Exception) as workspace:
         (twins,) = workspace.kept.values()
-    assert list(twins) == [0]
+    assert set(twins) == {0, PREFETCHED}
 
 
 def test_a_tensor_that_waits_for_a_statistic_is_spilled(buffers, monkeypatch, tmp_path):
@@ -91,11 +94,45 @@ def test_a_tensor_that_waits_for_a_statistic_is_spilled(buffers, monkeypatch, tm
     b, weights = fissile.Builder(), np.random.default_rng(0).normal(size=(8, 3, 1, 1)).astype("f4")
     wide = b.conv(b.input("x", (1, 3, SIDE, SIDE)), weights)
     graph = b.build({"y": b.mul(wide, b.reduce("max", wide, (2, 3)))})
-    with pytest.raises(fissile.BudgetError, match="--spill"):
-        check(graph, memory=IMAGE_BYTES)
     report = check(graph, memory=IMAGE_BYTES, spill=tmp_path)
     assert 0 < sum(buffers) <= IMAGE_BYTES
     assert report.macs == report.macs_uncut
+
+
+def test_without_spilling_it_is_computed_again(buffers, monkeypatch):
+    monkeypatch.setenv("FISSILE_OPENCL_COPY", "1")
+    b, rng = fissile.Builder(), np.random.default_rng(0)
+    wide = b.conv(b.input("x", (1, 3, SIDE, SIDE)), rng.normal(size=(8, 3, 3, 3)), padding=1)
+    gated = b.mul(wide, b.reduce("max", wide, (2, 3)))
+    graph = b.build({"y": b.apply(Normalize((2, 3), 1e-5), b.add(gated, b.constant(300.0, "f4")))})
+    report = check(graph, memory=IMAGE_BYTES)
+    assert 0 < sum(buffers) <= IMAGE_BYTES
+    assert report.macs == 3 * report.macs_uncut
+    with pytest.raises(fissile.BudgetError, match="--spill") as refusal:
+        check(graph, memory=1024)
+    assert refusal.value.minimum <= sum(buffers)
+
+
+def test_an_upload_waits_only_until_the_one_before_it_has_left_its_buffer(device, monkeypatch):
+    monkeypatch.setenv("FISSILE_OPENCL_COPY", "1")
+    model = fissile.compile(network(), devices=["opencl"], threads=1, memory=IMAGE_BYTES)
+    tiles, launch, prefetch = [], device.launch, device.prefetch
+
+    def launched(*arguments):
+        tiles[-1][1].append(launch(*arguments))
+        return tiles[-1][1][-1]
+
+    def prefetched(buffer, host, parts, after):
+        tiles.append((after, []))
+        return prefetch(buffer, host, parts, after)
+
+    monkeypatch.setattr(device, "launch", launched)
+    monkeypatch.setattr(device, "prefetch", prefetched)
+    model.run(feeds_for(network()))
+    assert len(tiles) > 2
+    for (_, kernels), (after, _) in pairwise(tiles):
+        assert len(kernels) > 1
+        assert after == kernels[:1]
 
 
 def test_a_refusal_names_a_budget_that_fits(device, monkeypatch):

@@ -2,7 +2,8 @@
 
 python -m tests.targets.opencl.variants GROUP_SIZE...
 
-A size of 0 stands for the variants whose work items are independent.
+A size of 0 stands for the variants whose work items are independent, and "tiles" for a model that
+goes through the device in tiles, whose uploads have a second queue.
 """
 
 import sys
@@ -19,6 +20,7 @@ from fissile.targets.opencl.lowering import has_type
 from fissile.targets.opencl.writer import WIDE, Family, GroupSizes
 from tests.support.kernel_examples import all_examples, with_epilogue
 from tests.support.ops import Example
+from tests.targets.opencl import test_memory
 from tests.targets.opencl.test_kernels import FAMILIES, check
 
 
@@ -56,7 +58,12 @@ def is_supported(case, profile):
 def main():
     device = devices()[0]
     device.profile = replace(device.profile, is_processor=False, lanes=4, registers=12)
-    for size in map(int, sys.argv[1:]):
+    for size in sys.argv[1:]:
+        if size == "tiles":
+            device.group_sizes = dict.fromkeys(Family, GroupSizes(8))
+            test_memory.check(test_memory.network(side=16), memory=6144)
+            continue
+        size = int(size)
         rng = np.random.default_rng(0)
         device.group_sizes = dict.fromkeys(Family, GroupSizes(8, size))
         cases = cooperative_cases(rng) + ([] if size else other_cases(rng))

@@ -4,7 +4,7 @@ A *tiled span* is some consecutive nodes that run one tile after the other, reco
 `spans` traces and builds one, `estimates` rates all that are worth trying, and `search` chooses.
 """
 
-from fissile.passes.budget.search import fit_budget, fit_staged
-from fissile.passes.budget.spans import staged_tensors
+from fissile.passes.budget.search import SpanSearch, fit_budget
+from fissile.passes.budget.spans import SpanTiler, staged_tensors
 
-__all__ = ["fit_budget", "fit_staged", "staged_tensors"]
+__all__ = ["SpanSearch", "SpanTiler", "fit_budget", "staged_tensors"]

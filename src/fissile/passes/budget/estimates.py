@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,11 @@ GRIDS = (
     *((side, side) for side in (2, 3, 4, 6, 8)),
     *((1, columns) for columns in (2, 4, 8)),
 )
-STAGED_GRIDS = (*GRIDS, (3, 2), (4, 3), (5, 4), (5, 5), (24, 1), (32, 1), (12, 12), (16, 16))
+STAGED_GRIDS = (
+    *GRIDS,
+    *((3, 2), (4, 3), (5, 4), (5, 5), (12, 12), (16, 16)),
+    *((rows, 1) for rows in (24, 32, 48, 64)),
+)
 """A device takes far larger images than a runtime that keeps them whole."""
 MOST_WORK = 4
 """A span does at most this many times its nodes' own work."""
@@ -42,18 +46,21 @@ class Tilings(NamedTuple):
 
 
 def list_tilings(
-    tiler: SpanTiler, live: Mapping[str, int], keep_inputs: bool
+    tiler: SpanTiler, live: Mapping[str, int], keep_inputs: bool, limit: float = inf
 ) -> list[list[Tilings]]:
     """For each node, the node alone and the spans ending with it that would lower the peak.
 
-    `live` has the live bytes of the uncut graph, for each value that a runtime stores.
+    `live` has the live bytes of the uncut graph, for each value that a runtime stores. Spans that
+    need more than `limit` are left out.
     """
     stored = {x for x in tiler.last_use if x.producer is None or x.name in live}
-    held, ceiling = _held(tiler, stored, keep_inputs), max(live.values(), default=0)
+    held = _held(tiler, stored, keep_inputs)
+    ceiling = min(max(live.values(), default=0), limit + 1)
     endings, grids = [], STAGED_GRIDS if tiler.staged else GRIDS
     for at, node in enumerate(tiler.graph.nodes):
         by_start: dict[int, list[tuple[TiledSpan, float, int]]] = {}
-        for grid in grids if at + 1 in held else ():
+        may_end = held.get(at + 1, inf) < ceiling and (not tiler.ends or node.output in tiler.ends)
+        for grid in grids if may_end else ():
             for estimate in _ending_at(tiler, at + 1, grid, stored, held, ceiling):
                 by_start.setdefault(estimate[0].start, []).append(estimate)
         endings.append(
@@ -157,7 +164,7 @@ def _ending_at(
     grid: tuple[int, int],
     stored: set[Value],
     held: Mapping[int, int],
-    ceiling: int,
+    ceiling: float,
 ) -> Iterator[tuple[TiledSpan, float, int]]:
     """The spans whose peaks are below `ceiling`, the shortest first, with cost and peak."""
     totals, middle = _Totals(tiler, prod(grid), stored), [n // 2 for n in grid]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from fissile.budget_search import budget_error, lowest_peak, quickest_path
 from fissile.errors import UnsupportedError
-from fissile.ir.graph import Graph, Value
+from fissile.ir.graph import Graph
 from fissile.passes.budget.estimates import Tilings, list_tilings
 from fissile.passes.budget.spans import SpanTiler, TiledSpan
 from fissile.sizes import LEAST
@@ -40,11 +39,11 @@ def fit_budget(graph: Graph, budget: int | Literal["min"], measure: LiveBytes) -
     unless it has many more nodes.
     """
     tiler = SpanTiler(graph)
-    search = _Search(tiler, measure, keep_inputs=False)
+    search = SpanSearch(tiler, measure)
     if budget != LEAST and (found := search.within(budget)) is not None:
         if found is graph:
             return graph
-        with_inputs = _Search(tiler, measure, keep_inputs=True).within(budget) or found
+        with_inputs = SpanSearch(tiler, measure, keep_inputs=True).within(budget) or found
         records = (len(with_inputs.nodes) - len(found.nodes)) * NODE_BYTES
         return with_inputs if records <= budget // 8 else found
     least, peak, peak_at = search.least()
@@ -53,21 +52,10 @@ def fit_budget(graph: Graph, budget: int | Literal["min"], measure: LiveBytes) -
     return least
 
 
-def fit_staged(
-    graph: Graph, staged: frozenset[Value], budget: int | Literal["min"], measure: LiveBytes
-) -> Graph:
-    """As `fit_budget`, for a device that can leave the `staged` tensors on the host.
-
-    If no graph fits, it gives the smallest.
-    """
-    search = _Search(SpanTiler(graph, staged), measure, keep_inputs=False)
-    return (None if budget == LEAST else search.within(budget)) or search.least().graph
-
-
-class _Search:
+class SpanSearch:
     """Builds and measures the paths that `quickest_path` proposes."""
 
-    def __init__(self, tiler: SpanTiler, measure: LiveBytes, keep_inputs: bool) -> None:
+    def __init__(self, tiler: SpanTiler, measure: LiveBytes, keep_inputs: bool = False) -> None:
         self._tiler, self._measure, self._keep_inputs = tiler, measure, keep_inputs
         self._live = measure(tiler.graph, keep_inputs)
         self._uncut = _measured(tiler.graph, self._live)
@@ -77,9 +65,10 @@ class _Search:
         """A graph that fits, if one is found. An estimate that proves low tightens the limit."""
         if self._uncut.peak <= budget:
             return self._uncut.graph
+        endings = list_tilings(self._tiler, self._live, self._keep_inputs, budget)
         limit: float = budget
         for _ in range(ATTEMPTS):
-            if (path := quickest_path(self._endings, limit)) is None:
+            if (path := quickest_path(endings, limit)) is None:
                 break
             built = self._build(path)
             if built.peak <= budget:
@@ -90,14 +79,11 @@ class _Search:
 
     def least(self) -> _Measured:
         """The smallest graph found. Earlier searches do not affect it, so its peak always fits."""
-        lowest = lowest_peak(self._endings)
+        endings = list_tilings(self._tiler, self._live, self._keep_inputs)
+        lowest = lowest_peak(endings)
         limits = (lowest * (1 + attempt / 20) for attempt in range(LEAST_ATTEMPTS))
-        built = [self._build(quickest_path(self._endings, limit) or ()) for limit in limits]
+        built = [self._build(quickest_path(endings, limit) or ()) for limit in limits]
         return min([self._uncut, *built], key=lambda measured: measured.peak)
-
-    @cached_property
-    def _endings(self) -> list[list[Tilings]]:
-        return list_tilings(self._tiler, self._live, self._keep_inputs)
 
     def _build(self, path: Sequence[tuple[Tilings, int]]) -> _Measured:
         spans = tuple(span for tilings, option in path if (span := tilings.spans[option]))

@@ -70,10 +70,16 @@ class SpanTiler:
     """Traces and builds the tiled spans of one graph.
 
     A tile copies its parts of the `staged` tensors, which can then be whole outside the budget.
+    If there are `ends`, only spans that end with one of them are worth trying.
     """
 
-    def __init__(self, graph: Graph, staged: frozenset[Value] = frozenset()) -> None:
-        self.graph, self.staged, self._tiler = graph, staged, Tiler(graph)
+    def __init__(
+        self,
+        graph: Graph,
+        staged: frozenset[Value] = frozenset(),
+        ends: frozenset[Value] = frozenset(),
+    ) -> None:
+        self.graph, self.staged, self.ends, self._tiler = graph, staged, ends, Tiler(graph)
         self._axes = [trace_axis(graph, name) for name in AXES]
         self.last_use = {x: at for at, node in enumerate(graph.nodes) for x in node.inputs}
         self.last_use |= dict.fromkeys(graph.outputs.values(), len(graph.nodes))

@@ -69,17 +69,22 @@ def find_dependencies(
 def _with_device_memories(dependencies: Sequence[Dependency]) -> Iterator[Dependency]:
     """Tells each segment's work which memories its device needs over the whole program."""
     copied, computed = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
-    arena_bytes = 0
+    sources, arena_bytes = defaultdict[str, list[Place]](list), 0
     for dependency in dependencies:
         work = dependency.work
         for call in work.calls if work else ():
             uses = copied if _is_transfer(call) else computed
             uses[_kind(dependency)].update(x.memory for x in call.variables if x.memory)
+            sources[_kind(dependency)] += call.variables[:-1]
         places = (*work.uploads, *(x for c in work.calls for x in c.variables)) if work else ()
         arena_bytes = max([arena_bytes, *(x.bounds[1] for x in places if not x.memory)])
     for dependency in dependencies:
         staged = frozenset(copied[_kind(dependency)] - computed[_kind(dependency)])
-        work = dependency.work and replace(dependency.work, staged=staged, arena_bytes=arena_bytes)
+        uploads = [x.nbytes for x in sources[_kind(dependency)] if x.memory in staged]
+        prefetch_bytes = max(uploads) if len(uploads) > 1 else 0
+        work = dependency.work and replace(
+            dependency.work, staged=staged, arena_bytes=arena_bytes, prefetch_bytes=prefetch_bytes
+        )
         yield replace(dependency, work=work)
 
 

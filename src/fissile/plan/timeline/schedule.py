@@ -199,13 +199,15 @@ class Schedule:
         place: Callable[[Node], Placement],
         ends: Container[Value] = (),
         spills: Callable[[Value], bool] = lambda _: False,
+        keeps_order: bool = False,
     ) -> None:
         """`ends` are the last tensors of the graph's sweeps, if it has such.
 
         A whole tensor that `spills` lies in the scratch file.
         """
         self.graph, self.storage, self._spills = graph, storage, spills
-        nodes = execution_order(storage.nodes, set(storage.outputs.values()), ends)
+        outputs = set(storage.outputs.values())
+        nodes = storage.nodes if keeps_order else execution_order(storage.nodes, outputs, ends)
         placements = {node: place(node) for node in nodes if not is_alias(node)}
         self.axes = assign_axes(nodes, {node: p.offers[0] for node, p in placements.items()})
         self.buffers: dict[Value, Buffer] = {}

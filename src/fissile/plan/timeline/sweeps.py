@@ -7,7 +7,7 @@ nearest checkpoints. Each sweep computes one checkpoint, or several that share t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -18,9 +18,8 @@ from fissile.ir.size import typical
 from fissile.ops.move import Concat
 from fissile.plan.arena import Block, loads
 from fissile.plan.timeline.join import join
-from fissile.plan.timeline.schedule import STREAMED, Schedule, accumulates, region_access
+from fissile.plan.timeline.schedule import STREAMED, accumulates, region_access
 from fissile.plan.timeline.storage import copy_of
-from fissile.targets.cpu import CPU
 from fissile.targets.offer import Axes
 
 _TINY_BYTES = 4096
@@ -48,16 +47,23 @@ class _Sweep:
 
 
 class SweepMaker:
-    """The levels of a graph, as its `Schedule` shows them."""
+    """The levels of a graph, along the rows that `axes` gives its tensors.
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._graph = graph = schedule.graph
-        self._axes = {n.output: schedule.axes.get(n.output, Axes()) for n in graph.nodes}
+    The `unstreamed` results are computed whole. Sweeps that a device runs `in_tiles` need no
+    `Join`, since a tiled span can have several results.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        axes: Mapping[Value, Axes],
+        unstreamed: frozenset[Value] = frozenset(),
+        in_tiles: bool = False,
+    ) -> None:
+        self._graph, self._unstreamed, self._in_tiles = graph, unstreamed, in_tiles
+        self._axes = {n.output: axes.get(n.output, Axes()) for n in graph.nodes}
         self._producers = {node.output: node for node in graph.nodes}
         self._positions = {value: i for i, value in enumerate(self._producers)}
-        self._unstreamed = {
-            x.node.output for x in schedule.nodes if x.placement and x.placement.target != CPU
-        }
         self._levels: dict[Value, int] = {}
         self._whole = {x for x in graph.outputs.values() if x in self._producers}
         for node in graph.nodes:
@@ -70,9 +76,6 @@ class SweepMaker:
             for x in node.inputs
             if self._levels.get(x, self._levels[node.output]) < self._levels[node.output]
         } - self._whole
-        self._is_possible = not schedule.has_several_queues and not any(
-            isinstance(node.op, Control) for node in graph.nodes
-        )
 
     def _rows(self, value: Value) -> int:
         axis = self._axes[value].rows
@@ -95,7 +98,7 @@ class SweepMaker:
 
     def choices(self) -> Iterator[Sweeps]:
         """With ever fewer checkpoints. Each saves at least half the memory of the one before."""
-        if not self._is_possible:
+        if any(isinstance(node.op, Control) for node in self._graph.nodes):
             return
         keeping = self._with_checkpoints(self._whole | self._crossing)
         if keeping is None:
@@ -185,21 +188,22 @@ class SweepMaker:
                         if isinstance(node.op, Concat) and value not in sweep.results:
                             inputs[-1] = add(copy_of(stored[x], x.type, node.names, node.reason))
                 read.update(node.inputs)
-                own[value] = clone = Value(value.name, value.type)
+                # The tiler's search tells tensors by their names.
+                suffix = f"/sweep{number}" * (self._in_tiles and value in computed)
+                own[value] = clone = Value(value.name + suffix, value.type)
                 reason = _AGAIN if value in computed and node.macs else node.reason
                 clone.producer = replace(node, inputs=tuple(inputs), output=clone, reason=reason)
                 add(clone.producer)
             computed |= sweep.members
             for value in sweep.results:
                 stored[value] = own[value]
-                if (
-                    value in read
-                ):  # Tasks overlap in what they read, but must not in what they keep.
+                # Tasks overlap in what they read, but must not in what they keep.
+                if value in read and not self._in_tiles:
                     names, reason = self._producers[value].names, "copied out of the stream"
                     stored[value] = add(copy_of(own[value], value.type, names, reason))
                 nbytes = 0 if self._graph.is_output(value) else _bytes(value)
                 lifetimes[value] = Block(nbytes, number, number)
-            if len(results := sweep.results) > 1:
+            if len(results := sweep.results) > 1 and not self._in_tiles:
                 add(join([stored[x] for x in results], [self._axes[x] for x in results]))
             ends.append(nodes[-1].output)
         outputs = {name: stored.get(x, x) for name, x in self._graph.outputs.items()}

@@ -8,7 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -102,6 +102,10 @@ class Device:
         timed = cl.command_queue_properties.PROFILING_ENABLE
         return cl.CommandQueue(cl.Context([self._handle]), properties=timed)
 
+    @cached_property
+    def _prefetch_queue(self) -> Any:
+        return cl.CommandQueue(self.queue.context)
+
     def shares_memory(self) -> bool:
         """Whether kernels can work in the host's own arrays while the host does."""
         self.check_process()
@@ -187,24 +191,25 @@ class Device:
 
     def move(self, buffer: Any, host: Array, transfer: Transfer, *, upload: bool) -> Any:
         """Copies a rectangle of bytes between a buffer and a host array."""
-        (offset, length, count, pitch), (host_offset, _, _, host_pitch) = transfer
-        if count == 1:
-            part = host[host_offset : host_offset + length]
-            if upload:
-                return cl.enqueue_copy(
-                    self.queue, buffer, part, dst_offset=offset, is_blocking=False
-                )
-            return cl.enqueue_copy(self.queue, part, buffer, src_offset=offset, is_blocking=False)
-        return cl.enqueue_copy(
-            self.queue,
-            *((buffer, host) if upload else (host, buffer)),
-            buffer_origin=(offset % pitch, offset // pitch),
-            host_origin=(host_offset % host_pitch, host_offset // host_pitch),
-            region=(length, count),
-            buffer_pitches=(pitch,),
-            host_pitches=(host_pitch,),
-            is_blocking=False,
-        )
+        return _copy(self.queue, buffer, host, transfer, upload, ())
+
+    def prefetch(
+        self, buffer: Any, host: Array, transfers: Sequence[Transfer], after: Sequence[Any]
+    ) -> list[Any]:
+        """Uploads in a second queue, once the events `after` are complete.
+
+        What is enqueued next in the first queue waits for it. An event can only be awaited from
+        another queue if its own has been flushed.
+        """
+        queue = self._prefetch_queue
+        self.queue.flush()
+        events = [_copy(queue, buffer, host, transfer, True, after) for transfer in transfers]
+        queue.flush()
+        return [*events, cl.enqueue_barrier(self.queue, events[-1:])]
+
+    def finish(self) -> None:
+        self.queue.finish()
+        self._prefetch_queue.finish()
 
     def wait(self, events: Sequence[Any]) -> None:
         """Waits for the events, and raises if any of them failed."""
@@ -213,6 +218,26 @@ class Device:
         for event in events:
             if (status := event.command_execution_status) < 0:
                 raise DeviceError(f"{self.description} failed during a run, with status {status}")
+
+
+def _copy(
+    queue: Any, buffer: Any, host: Array, transfer: Transfer, upload: bool, after: Sequence[Any]
+) -> Any:
+    (offset, length, count, pitch), (host_offset, _, _, host_pitch) = transfer
+    copy = partial(cl.enqueue_copy, queue, is_blocking=False, wait_for=list(after))
+    if count == 1:
+        part = host[host_offset : host_offset + length]
+        if upload:
+            return copy(buffer, part, dst_offset=offset)
+        return copy(part, buffer, src_offset=offset)
+    return copy(
+        *((buffer, host) if upload else (host, buffer)),
+        buffer_origin=(offset % pitch, offset // pitch),
+        host_origin=(host_offset % host_pitch, host_offset // host_pitch),
+        region=(length, count),
+        buffer_pitches=(pitch,),
+        host_pitches=(host_pitch,),
+    )
 
 
 def _relative_clock(handle: Any) -> float:

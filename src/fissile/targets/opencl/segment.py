@@ -3,15 +3,20 @@
 Where memory is unified they work in the host's own arrays. Otherwise the device keeps a twin of the
 arena and of the caller's tensors, and only the regions that cross between devices are copied.
 A staged tensor has no buffer either way: its parts go straight to and from the arena.
+
+OpenCL leaves it undefined what happens when one queue writes a buffer that another is using. So an
+upload that overlaps the previous tile's kernels fills its own buffer, which a kernel empties.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from fissile.ir.types import UINT8, Array
@@ -19,26 +24,25 @@ from fissile.targets.opencl.driver import Device, Resource
 from fissile.targets.opencl.launch import Launch, prepare, spec_of
 from fissile.targets.opencl.regions import Transfer, transfers
 from fissile.targets.opencl.tuning import group_sizes
-from fissile.targets.work import Call, Place, Run, Runner, Store, Work
+from fissile.targets.work import PREFETCHED, Call, Place, Run, Runner, Store, Work
 
 
 def link(
     device: Device, works: Sequence[Work], weights: Sequence[Array], store: Store
 ) -> list[Runner]:
     device.check_process()
-    calls = [call for work in works for call in work.calls if not _is_staging(call, work)]
+    shared = device.shares_memory()
+    steps = [list(_steps(work, shared)) for work in works]
+    calls = [step for step in chain(*steps) if isinstance(step, Call)]
     with device.lock:
         families = dict.fromkeys(spec_of(call).family for call in calls)
         groups = {family: group_sizes(device, family, store) for family in families}
         launches = iter(prepare(device, calls, groups))
         return [
             _SegmentRunner(
-                device,
-                work,
-                [_staging(x) if _is_staging(x, work) else next(launches) for x in work.calls],
-                weights,
+                device, work, [next(launches) if isinstance(x, Call) else x for x in own], weights
             )
-            for work in works
+            for work, own in zip(works, steps, strict=True)
         ]
 
 
@@ -55,22 +59,56 @@ class _Move(NamedTuple):
         return _Move(device.memory, host.memory, transfers(device, host), upload)
 
 
-def _is_staging(call: Call, work: Work) -> bool:
-    return any(place.memory in work.staged for place in call.variables)
+class _Prefetch(NamedTuple):
+    """Uploads a part of a staged memory into the prefetch buffer, beside the steps before it."""
+
+    host: int
+    parts: Sequence[Transfer]
+    after: int | None
+    """The call that must finish first: it empties the buffer, or brings these bytes to the host."""
 
 
-def _staging(call: Call) -> _Move:
-    source, result = call.variables
-    if source.memory:
-        return _Move.between(result, source, upload=True)
-    return _Move.between(source, result, upload=False)
+def _steps(work: Work, shared: bool) -> Iterator[Call | _Move | _Prefetch]:
+    """A kernel or a transfer for each call. A prefetch precedes the kernel that copies it on."""
+    emptied, downloads = list[int](), dict[int, Place]()
+    for position, call in enumerate(work.calls):
+        if not any(place.memory in work.staged for place in call.variables):
+            yield call
+            continue
+        source, result = call.variables
+        if result.memory:
+            downloads[position] = result
+            yield _Move.between(source, result, upload=False)
+        elif shared or not work.prefetch_bytes:
+            yield _Move.between(result, source, upload=True)
+        else:
+            writers = [at for at, place in downloads.items() if _may_overlap(place, source)]
+            after, ahead = max(emptied + writers, default=None), _prefetched(result)
+            yield _Prefetch(source.memory, transfers(ahead, source), after)
+            yield replace(call, inputs=(ahead,))
+            emptied = [position]
+
+
+def _may_overlap(first: Place, second: Place) -> bool:
+    (start, stop), (other_start, other_stop) = first.bounds, second.bounds
+    return first.memory == second.memory and start < other_stop and other_start < stop
+
+
+def _prefetched(place: Place) -> Place:
+    """A tensor's place in the prefetch buffer, where it has the same order and no gaps."""
+    axes = list(zip(place.shape, place.strides, strict=True))
+    strides = (stride and prod(n for n, other in axes if other < stride) for _, stride in axes)
+    return place._replace(memory=PREFETCHED, offset=0, strides=tuple(strides))
+
+
+_Step: TypeAlias = Launch | _Move | _Prefetch
 
 
 class _SegmentRunner:
-    """`steps` has one for each of the work's calls."""
+    """Apart from its prefetches, `steps` has one for each of the work's calls."""
 
     def __init__(
-        self, device: Device, work: Work, steps: Sequence[Launch | _Move], weights: Sequence[Array]
+        self, device: Device, work: Work, steps: Sequence[_Step], weights: Sequence[Array]
     ) -> None:
         self._device, self._work, self._shared = device, work, device.shares_memory()
         uploads, downloads = (
@@ -78,7 +116,8 @@ class _SegmentRunner:
             for places, upload in ((work.uploads, True), (work.downloads, False))
         )
         self._steps = [*uploads, *steps, *downloads]
-        self._calls = slice(len(uploads), len(uploads) + len(steps))
+        self._calls = [i for i, x in enumerate(steps, len(uploads)) if not isinstance(x, _Prefetch)]
+        """The step of each call."""
         self._memories = {place.memory for call in work.calls for place in call.variables}
         self._weights: list[Resource] = []
         self._arguments = defaultdict[int, list[tuple[Launch, int]]](list)
@@ -104,15 +143,15 @@ class _SegmentRunner:
             with device.lock:  # two queues may name one device, and must find the same buffers
                 buffers = self._buffers(run, hosts)
                 self._bind(buffers)
-                events = [self._enqueue(step, hosts, buffers) for step in self._steps]
+                events = self._enqueue(hosts, buffers)
             if run.finished is not None:
-                for position, own in enumerate(events[self._calls]):
+                for position, own in enumerate(events[step] for step in self._calls):
                     device.wait(own)
                     run.finished(position, (own[-1].profile.end - own[0].profile.start) * 1e-9)
             device.wait(list(chain(*events)))
         except BaseException:
             with suppress(Exception):  # what is queued must not outlive the caller's arrays
-                device.queue.finish()
+                device.finish()
             raise
 
     def _buffers(self, run: Run, hosts: Mapping[int, Array]) -> dict[int, Resource]:
@@ -121,17 +160,23 @@ class _SegmentRunner:
         kept = run.kept.setdefault((device, self._shared), {})
         for memory in self._work.staged:  # the plan for another size may have left a twin
             kept.pop(memory, None)
-        for memory in hosts.keys() - self._work.staged:
-            host = hosts[memory][: None if memory else self._work.arena_bytes]
+        sizes = {
+            memory: len(hosts[memory][: None if memory else self._work.arena_bytes])
+            for memory in hosts.keys() - self._work.staged
+        }
+        if not self._shared:
+            sizes[PREFETCHED] = self._work.prefetch_bytes
+        for memory in [x for x in kept if x in sizes and kept[x].handle.size != sizes[x]]:
+            del kept[memory]  # so that the old and the new are never both alive
+        for memory, size in sizes.items():
             if self._shared and memory:  # the caller's arrays change with each run
-                buffers[memory] = Resource(device.wrap(host))
-                continue
-            if memory not in kept or kept[memory].handle.size != len(host):
-                kept.pop(memory, None)  # so that the old and the new are never both alive
-                kept[memory] = Resource(
-                    device.wrap(host) if self._shared else device.allocate(len(host))
-                )
-            buffers[memory] = kept[memory]
+                buffers[memory] = Resource(device.wrap(hosts[memory]))
+            elif size:
+                if memory not in kept:
+                    kept[memory] = Resource(
+                        device.wrap(hosts[0][:size]) if self._shared else device.allocate(size)
+                    )
+                buffers[memory] = kept[memory]
         return buffers
 
     def _bind(self, buffers: Mapping[int, Resource]) -> None:
@@ -142,9 +187,20 @@ class _SegmentRunner:
                 self._bound[memory] = buffer
 
     def _enqueue(
-        self, step: Launch | _Move, hosts: Mapping[int, Array], buffers: Mapping[int, Resource]
-    ) -> list[Any]:
-        if isinstance(step, Launch):
-            return [step.enqueue()]
-        buffer, host = buffers[step.buffer].handle, hosts[step.host]
-        return [self._device.move(buffer, host, part, upload=step.upload) for part in step.parts]
+        self, hosts: Mapping[int, Array], buffers: Mapping[int, Resource]
+    ) -> list[list[Any]]:
+        """Gives the events of each step."""
+        device, events = self._device, list[list[Any]]()
+        for step in self._steps:
+            if isinstance(step, Launch):
+                events.append([step.enqueue()])
+            elif isinstance(step, _Move):
+                buffer, host = buffers[step.buffer].handle, hosts[step.host]
+                events.append(
+                    [device.move(buffer, host, x, upload=step.upload) for x in step.parts]
+                )
+            else:
+                buffer, host = buffers[PREFETCHED].handle, hosts[step.host]
+                after = [] if step.after is None else events[self._calls[step.after]][-1:]
+                events.append(device.prefetch(buffer, host, step.parts, after))
+        return events
