@@ -44,6 +44,8 @@ class Options:
     """Whether a plan may save memory by computing halos twice."""
     has_files: bool = True
     """Whether the program will run where it can open files, as a built one does not."""
+    has_open_sizes: bool = False
+    """Whether later calls may bring other image sizes or lengths, which get their own plans."""
     sharing: tuple[str, ...] = ()
     """The devices among which `split="auto"` has yet to share the work."""
     precision: str = "f32"

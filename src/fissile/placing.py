@@ -41,7 +41,8 @@ def placement_rule(
     graph: Graph, options: Options, machine: Machine, plan_body: Callable[[Graph, Options], Program]
 ) -> Callable[[Node], Placement]:
     """The function that gives a node its device and kernels."""
-    placer = _placer(graph, options, Setting(machine, options.threads, options.precision))
+    setting = Setting(machine, options.threads, options.precision, options.has_open_sizes)
+    placer = _placer(graph, options, setting)
     choices, limits = placer.choose(graph), resources(options, machine)
 
     def place(node: Node) -> Placement:

@@ -144,6 +144,8 @@ class VariantMaker:
                 scope.tune_for(
                     {symbol: room if symbol.limit is None else min(room, typical(symbol.limit))}
                 )
+        sizes = (size for info in self._declared.values() for size in info.shape[1:])
+        options = replace(options, has_open_sizes=any(isinstance(size, str) for size in sizes))
         if graph.scope is not None or not self.is_first:
             options = replace(options, tune=False)  # only the first size is worth timing
         if graph.scope is not None and options.sharing:

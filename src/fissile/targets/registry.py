@@ -59,6 +59,8 @@ class Setting:
     threads: int = 1
     precision: str = "f32"
     """With "bf16", the weights of products and convolutions may be rounded to it."""
+    has_open_sizes: bool = False
+    """Whether the model will be planned for other sizes too, which should find their code ready."""
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import fissile
+from fissile.ops.attention import Attention
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument, call, select
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.targets.opencl.lowering import can_lower
+from fissile.targets.opencl.writer import Family, GroupSizes
 from tests.support.answers import assert_same
 from tests.support.devices import opencl_device, targets_of
 from tests.support.kernel_examples import all_examples, long_sums, with_epilogue
@@ -54,17 +56,19 @@ def run(examples):
         outputs[f"result {number}"] = b.apply(case.op, *inputs)
     model = fissile.compile(b.build(outputs), devices=["opencl"], threads=1)
     assert targets_of(model) == {"opencl"}
-    return model.run(feeds).values()
+    return model, model.run(feeds).values()
 
 
 def check(examples):
-    for case, found in zip(examples, run(examples), strict=True):
+    model, results = run(examples)
+    for case, found in zip(examples, results, strict=True):
         assert_same(found, case.evaluate(), str(case))
+    return model
 
 
 def test_long_sums_of_products_stay_accurate():
     cases, results = zip(*long_sums(), strict=True)
-    for found, exact in zip(run(cases), results, strict=True):
+    for found, exact in zip(run(cases)[1], results, strict=True):
         np.testing.assert_allclose(found, exact, rtol=3e-5)
 
 
@@ -85,6 +89,30 @@ def test_tiles_for_a_gpu(device, monkeypatch):
     gpu = replace(device.profile, is_processor=False, lanes=4, registers=12)
     monkeypatch.setattr(device, "profile", gpu)
     check([case for family in ("wide_conv", "large_matmul") for case, _ in all_examples(family, 1)])
+
+
+def attention_cases(rng, rows, keys, depth, width):
+    """One pass over the keys, and two for a map of the probabilities. Some keys are hidden."""
+    q, k, v = (
+        rng.normal(size=shape).astype("f4")
+        for shape in ((2, rows, depth), (1, depth, keys), (2, keys, width))
+    )
+    hidden = np.arange(keys) < rng.integers(0, keys, (1, rows, 1))
+    score, mask = argument(0, "float32"), argument(1, "bool")
+    before = Map(select(mask, -np.inf, score * 0.3))
+    afters = (Map(score), Map(select(mask, 0.01, score * score)))
+    return [example(Attention(before, after), q, k, v, hidden) for after in afters]
+
+
+@pytest.mark.parametrize("cooperative", [0, 64])
+def test_attention_stores_no_scores(device, monkeypatch, cooperative):
+    monkeypatch.setattr(device, "group_sizes", dict.fromkeys(Family, GroupSizes(8, cooperative)))
+    rng = np.random.default_rng(0)
+    cases = attention_cases(rng, rows=35, keys=75, depth=6, width=19)
+    cases[0].arrays[3][0, 4] = True  # a row with no key is NaN, and spoils no other
+    model = check([with_epilogue(rng, cases[1]), cases[0]])
+    assert {step.kernel for step in model.report.steps} <= {"attention", "map", "copy"}
+    assert model.report.arena_bytes < 4 * 2 * 35 * 75
 
 
 def test_all_eight_reductions():

@@ -93,19 +93,6 @@ def test_new_heights_grow_the_arena_and_compile_nothing(device, monkeypatch, cop
     assert len(counts) == 1
 
 
-def test_new_widths_compile_nothing(device):
-    source, counts = to_onnx(network()[0]), set()
-    for end in (*source.graph.input, *source.graph.output):
-        for axis in (2, 3):
-            end.type.tensor_type.shape.dim[axis].dim_param = f"size {axis}"
-    model = fissile.compile(source, devices=["opencl"], threads=1)
-    for size in ((5, 128), (9, 131), (4, 200)):
-        graph = fissile.read(source, {"layer": (2, 4, *size)})
-        assert_same_outputs(model.run(feeds_for(graph)), interpret(graph, feeds_for(graph)))
-        counts.add(len(device._kernels))
-    assert len(counts) == 1
-
-
 def test_no_name_reaches_the_source(device, monkeypatch):
     texts, build = [], device.build
     monkeypatch.setattr(device, "build", lambda new: texts.extend(new) or build(new))

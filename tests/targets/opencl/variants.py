@@ -1,13 +1,14 @@
-"""Runs each kernel in each variant on the first OpenCL device, with tiny shapes.
+"""Runs each kernel in one variant after another on the first OpenCL device, with tiny shapes.
 
-python -m tests.targets.opencl.variants GROUP_SIZE...
+python -m tests.targets.opencl.variants VARIANT...
 
-A size of 0 stands for the variants whose work items are independent, and "tiles" for a model that
-goes through the device in tiles, whose uploads have a second queue.
+A variant is the size of a cooperating work-group, or 0 for independent work items. After "general"
+the kernels take their sizes as arguments. "tiles" runs a model whose uploads have a second queue.
 """
 
 import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -17,11 +18,12 @@ from fissile.ops.move import Gather
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.targets.opencl.driver import devices
 from fissile.targets.opencl.lowering import has_type
+from fissile.targets.opencl.target import OpenCL
 from fissile.targets.opencl.writer import WIDE, Family, GroupSizes
 from tests.support.kernel_examples import all_examples, with_epilogue
 from tests.support.ops import Example
 from tests.targets.opencl import test_memory
-from tests.targets.opencl.test_kernels import FAMILIES, check
+from tests.targets.opencl.test_kernels import FAMILIES, attention_cases, check
 
 
 def cooperative_cases(rng):
@@ -38,6 +40,7 @@ def cooperative_cases(rng):
         case(MatMul(), (2, 67, 3), (1, 3, 18)),
         case(Reduce(Reduction.MEAN, (1,)), (2, 300)),
         case(Reduce(Reduction.MAX, (0,)), (70, 6), dtype="i1"),
+        *attention_cases(rng, rows=67, keys=43, depth=2, width=3),
     ]
 
 
@@ -55,20 +58,25 @@ def is_supported(case, profile):
     return has_type(case.op.infer(*case.types).dtype, profile)
 
 
+def run(device, variant):
+    if variant == "tiles":
+        device.group_sizes = dict.fromkeys(Family, GroupSizes(8))
+        test_memory.check(test_memory.network(side=16), memory=6144)
+        return
+    size, rng = int(variant.removeprefix("general")), np.random.default_rng(0)
+    device.group_sizes = dict.fromkeys(Family, GroupSizes(8, size))
+    cases = cooperative_cases(rng) + ([] if size else other_cases(rng))
+    pairs = [(with_epilogue(rng, case), case) for case in cases]
+    target = OpenCL(device, is_general=variant.startswith("general"))
+    with patch.object(OpenCL, "open", return_value=target):
+        check([fused if is_supported(fused, device.profile) else plain for fused, plain in pairs])
+
+
 def main():
     device = devices()[0]
     device.profile = replace(device.profile, is_processor=False, lanes=4, registers=12)
-    for size in sys.argv[1:]:
-        if size == "tiles":
-            device.group_sizes = dict.fromkeys(Family, GroupSizes(8))
-            test_memory.check(test_memory.network(side=16), memory=6144)
-            continue
-        size = int(size)
-        rng = np.random.default_rng(0)
-        device.group_sizes = dict.fromkeys(Family, GroupSizes(8, size))
-        cases = cooperative_cases(rng) + ([] if size else other_cases(rng))
-        pairs = [(with_epilogue(rng, case), case) for case in cases]
-        check([fused if is_supported(fused, device.profile) else plain for fused, plain in pairs])
+    for variant in sys.argv[1:]:
+        run(device, variant)
     print(device.description)
 
 

@@ -16,7 +16,7 @@ from fissile.targets.opencl.writer import Family, KernelSpec, KernelWriter
 
 OPENCL = "opencl"
 LAUNCH_CYCLES = 3e4
-EFFICIENCY = {Family.TILED: 0.5, Family.REDUCTION: 0.1, Family.SIMPLE: 0.1}
+EFFICIENCY = {Family.TILED: 0.5, Family.ATTENTION: 0.4, Family.REDUCTION: 0.1, Family.SIMPLE: 0.1}
 """The part of a device's peak that a kernel reaches. It ranks devices, and predicts no times."""
 MACS_PER_BYTE = 4
 
@@ -31,6 +31,8 @@ class NodeContext(Generic[Core]):
     op: Core
     """The node's op without its epilogue."""
     profile: DeviceProfile
+    is_general: bool = False
+    """Whether the kernel should serve other sizes too, and so not be fitted to these."""
 
     @property
     def types(self) -> tuple[TensorType, ...]:
@@ -58,5 +60,5 @@ class NodeContext(Generic[Core]):
         work = node.macs / EFFICIENCY[family] + MACS_PER_BYTE * moved
         cycles = LAUNCH_CYCLES + work / self.profile.macs_per_cycle
         granule = (0,) * node.output.rank
-        code = KernelSpec(write, family, cooperate)
+        code = KernelSpec(write, family, cooperate, self.is_general)
         return Offer(name, code, cycles, granule, Axes(), weights, packed)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fissile.targets.opencl.driver import Device, Resource
-from fissile.targets.opencl.writer import Family, GroupSizes, KernelSpec, KernelWriter
+from fissile.targets.opencl.writer import Family, GroupSizes, KernelWriter, spec_of
 from fissile.targets.work import Call
 
 
@@ -29,11 +29,6 @@ class Launch:
     def enqueue(self) -> Any:
         """The caller holds the device's lock from the first `bind` until here."""
         return self._device.launch(self._kernel, self._items, self._group)
-
-
-def spec_of(call: Call) -> KernelSpec:
-    assert isinstance(call.offer.code, KernelSpec)
-    return call.offer.code
 
 
 def prepare(

@@ -34,10 +34,16 @@ def is_worthwhile(height: int, width: int) -> bool:
 
 
 class LocalTile:
-    """One work-group's part of a `height` by `width` product."""
+    """One work-group's part of a `height` by `width` product.
 
-    def __init__(self, code: KernelWriter, height: int, width: int, dtype: DType) -> None:
-        self._code, self._width, self._dtype = code, width, dtype
+    Its width and its terms are open sizes, unless the right operand `has_weights`.
+    """
+
+    def __init__(
+        self, code: KernelWriter, height: int, width: int, dtype: DType, has_weights: bool
+    ) -> None:
+        self._code, self._dtype, self._is_open = code, dtype, not has_weights
+        self._width = code.size(width, self._is_open)
         self._across = 4 if width <= 16 else 8 if width <= 32 or code.group < 256 else 16
         self._down = code.group // self._across
         self._rows, self._columns = self._down * ROWS, self._across * LANES
@@ -67,7 +73,7 @@ class LocalTile:
             return code.index(f"min({top} + {i}, {self._height} - 1)")
 
         def column(j: str) -> str:
-            last = f"(position){self._width - LANES}"
+            last = f"(position)({self._width} - {LANES})"
             return code.index(f"min({side} + {j} / {LANES} * {LANES}, {last}) + {j} % {LANES}")
 
         rows = _Stage(code, dtype, item, self._rows, left, row)
@@ -76,9 +82,10 @@ class LocalTile:
         own_rows = [code.index(f"{down} + {i * self._down}") for i in range(ROWS)]
         own_column = code.index(f"{across} * {LANES}")
         compensated = CompensatedSums(code, sums, dtype, LANES, terms)
-        with code.loop(ceil_div(terms, DEPTH), unrolled=False) as step:
+        count, steps = (code.size(n, self._is_open) for n in (terms, ceil_div(terms, DEPTH)))
+        with code.loop(steps, unrolled=False) as step:
             for stage in (rows, columns):
-                stage.fill(f"{step} * {DEPTH}", terms)
+                stage.fill(f"{step} * {DEPTH}", count)
             code.barrier()
             with code.loop(DEPTH) as k:
                 vector = code.let(kind, f"vload{LANES}(0, &{columns.element(own_column, k)})")
@@ -119,7 +126,7 @@ class _Stage:
     def element(self, line: str, k: str) -> str:
         return f"{self._array}[{k} * {self._pitch} + {line}]"
 
-    def fill(self, first: str, terms: int) -> None:
+    def fill(self, first: str, terms: Index) -> None:
         """Loads this work item's share, from the term `first` on. Those past the end are zero."""
         code = self._code
         for line, k, load in self._loads:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -100,13 +100,16 @@ class ExpressionWriter:
     ) -> None:
         self._profile, self._lanes, self._let, self._table = profile, lanes, let, table
 
-    def lower(self, body: Expr, argument: Callable[[int], str]) -> str:
+    def lower(self, body: Expr, argument: Callable[[int], str], given: Mapping[Expr, str]) -> str:
+        """`given` has the text for each literal that the code must not hold."""
         known: dict[Expr, str] = {}
         widened = set() if self._profile.divides_exactly else _rounded_quotients(body)
         for node in body.walk():
             operands = [known[x] for x in node.operands]
             if node.fn is Fn.ARGUMENT:
                 text = argument(node.value)
+            elif node in given:
+                text = given[node]
             elif node in widened:  # a quotient of doubles is exactly rounded on every device
                 quotient = " / ".join(convert(x, FLOAT64, self._lanes) for x in operands)
                 text = convert(quotient, FLOAT32, self._lanes)

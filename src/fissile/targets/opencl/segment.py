@@ -21,9 +21,10 @@ from weakref import WeakValueDictionary
 
 from fissile.ir.types import UINT8, Array
 from fissile.targets.opencl.driver import Device, Resource
-from fissile.targets.opencl.launch import Launch, prepare, spec_of
+from fissile.targets.opencl.launch import Launch, prepare
 from fissile.targets.opencl.regions import Transfer, transfers
 from fissile.targets.opencl.tuning import group_sizes
+from fissile.targets.opencl.writer import spec_of
 from fissile.targets.work import PREFETCHED, Call, Place, Run, Runner, Store, Work
 
 

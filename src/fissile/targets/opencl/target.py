@@ -16,6 +16,7 @@ from fissile.targets.offer import Offer
 from fissile.targets.opencl import kernels
 from fissile.targets.opencl.context import OPENCL, NodeContext
 from fissile.targets.opencl.lowering import can_lower, has_type
+from fissile.targets.opencl.writer import MOST_FACTORS
 from fissile.targets.registry import DeviceMemory, Setting, Target, target
 from fissile.targets.work import Runner, Store, Work
 
@@ -40,8 +41,8 @@ class OpenCL(Target):
     name = OPENCL
     fuses = automatic = True
 
-    def __init__(self, device: Device) -> None:
-        self.device, self.description = device, device.description
+    def __init__(self, device: Device, is_general: bool) -> None:
+        self.device, self.description, self._is_general = device, device.description, is_general
         for module in pkgutil.iter_modules(kernels.__path__):
             importlib.import_module(f"{kernels.__name__}.{module.name}")
 
@@ -53,7 +54,7 @@ class OpenCL(Target):
         numbers = {str(i): device for i, device in enumerate(found)}
         if (device := numbers.get(argument or "0")) is None:
             raise DeviceError(f"OpenCL's devices are numbered from 0 to {len(found) - 1}")
-        return cls(device)
+        return cls(device, setting.has_open_sizes)
 
     @classmethod
     def present(cls) -> dict[str, str]:
@@ -64,7 +65,7 @@ class OpenCL(Target):
         return {f"{OPENCL}:{i}" if i else OPENCL: d.description for i, d in enumerate(found)}
 
     def context(self, node: Node) -> NodeContext[Op]:
-        return NodeContext(node, core_of(node.op), self.device.profile)
+        return NodeContext(node, core_of(node.op), self.device.profile, self._is_general)
 
     def offers(self, node: Node) -> list[Offer]:
         profile = self.device.profile
@@ -80,9 +81,9 @@ class OpenCL(Target):
         sizes = (*constants, *(weights.nbytes for weights in offer.weights))
         # An operand has a buffer and an offset, and may have a stride for each axis.
         words = sum(2 + x.rank for x in (*node.inputs, node.output)) + 2 * len(offer.weights)
+        words += _SIZE_ARGUMENTS + MOST_FACTORS * self._is_general
         return (
-            max(sizes, default=0) <= profile.largest_buffer
-            and 8 * (words + _SIZE_ARGUMENTS) <= profile.argument_bytes
+            max(sizes, default=0) <= profile.largest_buffer and 8 * words <= profile.argument_bytes
         )
 
     def memory(self) -> DeviceMemory:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
+from fissile.ir.graph import Node, Value
 from fissile.ir.types import FLOAT32, channels_last
+from fissile.ops.attention import Attention
 from fissile.ops.builder import Builder
-from fissile.ops.conv import Conv
-from fissile.ops.reduce import Reduce, Reduction
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import argument
+from fissile.targets.offer import Offer
 from fissile.targets.opencl.context import NodeContext
 from fissile.targets.opencl.driver import Device, Resource
-from fissile.targets.opencl.kernels import products, reduce, windows
-from fissile.targets.opencl.launch import prepare, spec_of
+from fissile.targets.opencl.kernels import attention, products, reduce, windows
+from fissile.targets.opencl.launch import prepare
 from fissile.targets.opencl.regions import Rectangle, Transfer
-from fissile.targets.opencl.writer import Family, GroupSizes
+from fissile.targets.opencl.writer import Family, GroupSizes, spec_of
 from fissile.targets.work import Call, Place, Store
 
 ON_PROCESSORS, ON_GPUS = (1, 8, 64), (32, 64, 128, 256)
@@ -25,6 +29,13 @@ LEAST_COOPERATING = 64
 ROUNDS = 7
 MARGIN = 0.9
 """Cooperating must take less than this share of the time, or noise could choose it."""
+_IMAGE = (1, 64, 56, 56)
+_FACTORIES: dict[Family, Callable[[NodeContext[Any]], Iterable[Offer]]] = {
+    Family.TILED: products.convolution,
+    Family.REDUCTION: reduce.reduce,
+    Family.ATTENTION: attention.attention,
+    Family.SIMPLE: windows.depthwise,
+}
 
 
 def group_sizes(device: Device, family: Family, store: Store) -> GroupSizes:
@@ -36,27 +47,34 @@ def group_sizes(device: Device, family: Family, store: Store) -> GroupSizes:
     return device.group_sizes[family]
 
 
-def _typical_call(device: Device, family: Family) -> Call:
-    """A 3x3 convolution, dense or depthwise, or a global pool."""
-    b, channels, groups = Builder(), 64, 1 if family is Family.TILED else 64
-    x = b.input("x", (1, channels, 56, 56))
-    if family is Family.REDUCTION:
-        pool = Reduce(Reduction.MEAN, (2, 3))
-        node = b.apply(pool, x).producer
-        assert node is not None
-        (offer,) = reduce.reduce(NodeContext(node, pool, device.profile))
+def _typical_node(family: Family) -> Node:
+    """A 3x3 convolution, dense or depthwise, a global pool or attention."""
+    b = Builder()
+    if family is Family.ATTENTION:
+        shapes = {"q": (1, 12, 192, 64), "k": (1, 12, 64, 192), "v": (1, 12, 192, 64)}
+        same = Map(argument(0, FLOAT32))
+        y = b.apply(Attention(same, same), *(b.input(*each) for each in shapes.items()))
+    elif family is Family.REDUCTION:
+        y = b.reduce("mean", b.input("x", _IMAGE), (2, 3))
     else:
-        w = b.constant(np.zeros((channels, channels // groups, 3, 3), FLOAT32))
-        conv = Conv((1, 1), (1, 1), ((1, 1), (1, 1)), groups)
-        node = b.apply(conv, x, w).producer
-        assert node is not None
-        factory = products.convolution if family is Family.TILED else windows.depthwise
-        (offer,) = factory(NodeContext(node, conv, device.profile))
-    source, result = (
-        Place(0, at, FLOAT32, y.shape, (0, *y.type.with_order(channels_last(4)).strides[1:]))
-        for at, y in ((0, x), (x.type.nbytes, node.output))
-    )
-    return Call(node, offer, (source, None)[: len(node.inputs)], result, (0,))
+        groups = 1 if family is Family.TILED else 64
+        w = np.zeros((64, 64 // groups, 3, 3), FLOAT32)
+        y = b.conv(b.input("x", _IMAGE), w, padding=1, groups=groups)
+    assert y.producer is not None
+    return y.producer
+
+
+def _typical_call(device: Device, family: Family) -> Call:
+    """All inputs lie at the start of one buffer, and the result follows them."""
+    node = _typical_node(family)
+    (offer,) = _FACTORIES[family](NodeContext(node, node.op, device.profile))
+
+    def place(x: Value, offset: int = 0) -> Place:
+        order = () if family is Family.ATTENTION else channels_last(4)
+        return Place(0, offset, FLOAT32, x.shape, (0, *x.type.with_order(order).strides[1:]))
+
+    inputs = tuple(None if x.constant else place(x) for x in node.inputs)
+    return Call(node, offer, inputs, place(node.output, node.inputs[0].type.nbytes), (0,))
 
 
 def _quickest(device: Device, family: Family) -> GroupSizes:

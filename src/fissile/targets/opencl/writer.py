@@ -1,7 +1,8 @@
 """Writes the OpenCL C of one kernel. The text holds no name from the model.
 
-Offsets, and whatever changes with an image's size, are arguments. So layers that are alike share
-their code, and so do images of all sizes and the pieces of every split.
+Offsets, and whatever changes with an image's height, are arguments. So layers that are alike share
+their code, and so do tiles and the pieces of every split. A *general* kernel, for a model with open
+sizes, holds no size but an image's channels and those of its weights.
 """
 
 from __future__ import annotations
@@ -10,15 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from math import prod
+from math import inf, prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from fissile.arithmetic import ceil_div
 from fissile.ir.types import UINT8, DType, Shape
-from fissile.ops.elementwise import Fused
-from fissile.ops.expression import Expr
+from fissile.ops.elementwise import Fused, core_of
+from fissile.ops.expression import Expr, Fn
+from fissile.ops.window import Sliding
 from fissile.targets.opencl.lowering import ExpressionWriter, c_type
 from fissile.targets.opencl.profile import DeviceProfile
 from fissile.targets.work import Call, Place
@@ -28,10 +30,12 @@ NAME = "KERNEL"
 """A placeholder for the kernel's name, which is a hash of its text."""
 WIDE = 128
 """The least width that is an argument. A narrower image's tiles are fitted to it."""
+MOST_FACTORS = 8
+"""How many literals a general kernel takes as arguments."""
 
 
 def varying_axes(shape: Shape) -> tuple[int, ...]:
-    """The axes of a kernel's output whose sizes its code does not hold."""
+    """The axes of its output whose sizes no kernel holds, even if it is not general."""
     return () if len(shape) != 4 else (2, 3) if shape[3] >= WIDE else (2,)
 
 
@@ -40,6 +44,7 @@ class Family(Enum):
 
     TILED = "tiled"
     REDUCTION = "reduction"
+    ATTENTION = "attention"
     SIMPLE = "simple"
 
 
@@ -60,6 +65,12 @@ class KernelSpec:
     family: Family = Family.SIMPLE
     cooperate: Callable[[KernelWriter], None] | None = None
     """Writes a variant in which a work-group shares local memory. It takes the same weights."""
+    is_general: bool = False
+
+
+def spec_of(call: Call) -> KernelSpec:
+    assert isinstance(call.offer.code, KernelSpec)
+    return call.offer.code
 
 
 class DeviceTensor(NamedTuple):
@@ -90,7 +101,8 @@ class KernelWriter:
     """The statements and arguments of the kernel that is being written for one call."""
 
     def __init__(self, call: Call, profile: DeviceProfile, group: int = 0) -> None:
-        self.node, self.profile, self._call = call.node, profile, call
+        self.node, self.profile, self.call = call.node, profile, call
+        self.is_general = spec_of(call).is_general
         self.group = group
         """How many work items cooperate, which is a power of two. 0 if they are independent."""
         self.places: list[Place] = []
@@ -102,7 +114,8 @@ class KernelWriter:
         self._depth, self._names = 1, 0
         places = [x for x in (*call.inputs, call.output) if x is not None]
         self._is_wide = profile.is_processor or max(x.bounds[1] for x in places) >= 2**30
-        self._varying = varying_axes(call.output.shape)
+        self._varying = self.open_axes(call.output) or varying_axes(call.output.shape)
+        self._factors: dict[Expr, str] = {}
         self._inputs = [None if x is None else self._tensor(x) for x in call.inputs]
         self.output = self._tensor(call.output, "")
 
@@ -112,7 +125,7 @@ class KernelWriter:
         return tensor
 
     def weights(self, position: int, dtype: DType) -> str:
-        return self._pointer(Place(self._call.weights[position], 0, dtype, (), (), True), "const ")
+        return self._pointer(Place(self.call.weights[position], 0, dtype, (), (), True), "const ")
 
     def _pointer(self, place: Place, qualifier: str) -> str:
         kind = f"__global {qualifier}{c_type(place.dtype)}*"
@@ -121,15 +134,34 @@ class KernelWriter:
         return self.let(kind, f"({kind})(b{len(self.places) - 1} + n{len(self.numbers) - 1})")
 
     def _tensor(self, place: Place, qualifier: str = "const ") -> DeviceTensor:
-        row = abs(place.strides[2]) if len(place.shape) == 4 else 0
-        least = row if 3 in self._varying and row > 1 else row + 1
-        strides = tuple(self.given(s) if row and abs(s) >= least else s for s in place.strides)
+        least = self._least_given_stride(place)
+        strides = tuple(self.given(s) if abs(s) >= least else s for s in place.strides)
         return DeviceTensor(self._pointer(place, qualifier), place.dtype, place.shape, strides)
+
+    def _least_given_stride(self, place: Place) -> float:
+        """Smaller strides are literals, which spares an inner loop some registers."""
+        if self.is_general:
+            return max(abs(place.strides[-1]) if self._is_channels_last(place) else 1, 1) + 1
+        row = abs(place.strides[2]) if len(place.shape) == 4 else 0
+        return inf if not row else row if 3 in self._varying and row > 1 else row + 1
+
+    def _is_channels_last(self, place: Place) -> bool:
+        least_rank = 3 if isinstance(core_of(self.node.op), Sliding) else 4
+        return len(place.shape) >= least_rank and place.strides[1] == 1
+
+    def open_axes(self, place: Place) -> tuple[int, ...]:
+        """The axes of an operand that may have other sizes when a general kernel is used again."""
+        axes = range(len(place.shape) if self.is_general else 0)
+        return tuple(axis for axis in axes if axis != 1 or not self._is_channels_last(place))
 
     def given(self, number: int) -> str:
         """Makes a number an argument of the kernel, and returns its variable."""
         self.numbers.append(number)
         return self.index(f"n{len(self.numbers) - 1}")
+
+    def size(self, number: int, is_open: bool = True) -> Index:
+        """An argument if the kernel is general and the number `is_open`, or else a literal."""
+        return self.given(number) if self.is_general and is_open else number
 
     def along(self, axis: int, number: int) -> Index:
         """A size or padding on an output axis: an argument if that varies, or else a literal."""
@@ -155,6 +187,12 @@ class KernelWriter:
         name = self._fresh()
         self.line(f"__local {c_type(dtype, lanes)} {name}[{count}];")
         self.local_bytes += dtype.itemsize * (4 if lanes == 3 else lanes) * count
+        return name
+
+    def private(self, kind: str, count: int) -> str:
+        """Declares an array of the work item's own."""
+        name = self._fresh()
+        self.line(f"{kind} {name}[{count}];")
         return name
 
     def barrier(self) -> None:
@@ -186,7 +224,8 @@ class KernelWriter:
         if not self.group:
             self.line(f"if ({rest} >= {self.given(self.items)}) return;")
         found: list[Index] = [0] * len(counts)
-        moving = [i for i, (count, _) in enumerate(counts) if count > 1]
+        growing = [a for a in self.open_axes(self.call.output) if self.output.shape[a] > 1]
+        moving = [i for i, (count, axis) in enumerate(counts) if count > 1 or axis in growing]
         for i in reversed(moving):
             count, axis = counts[i]
             if i == moving[0]:
@@ -200,7 +239,7 @@ class KernelWriter:
 
     def each_vector(self, axes: Sequence[int] | None = None) -> Vector:
         """Makes a work item for each output vector, along the innermost of `axes`."""
-        shape, strides = self.output.shape, self._call.output.strides
+        shape, strides = self.output.shape, self.call.output.strides
         order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
         usable = [a for a in order if shape[a] > 1 and (axes is None or a in axes)]
         axis = usable[-1] if usable else None
@@ -235,7 +274,20 @@ class KernelWriter:
         return self.let(c_type(tensor.dtype, where.lanes), value)
 
     def compute(self, body: Expr, lanes: int, argument: Callable[[int], str]) -> str:
-        return ExpressionWriter(self.profile, lanes, self.let, self._table).lower(body, argument)
+        if self.is_general:
+            self._give_factors(body)
+        writer = ExpressionWriter(self.profile, lanes, self.let, self._table)
+        return writer.lower(body, argument, self._factors)
+
+    def _give_factors(self, body: Expr) -> None:
+        """Makes arguments of the floats that multiply or divide, since a norm's count is one."""
+        products = (x for x in body.walk() if x.fn in (Fn.MUL, Fn.DIV) and x.dtype.kind == "f")
+        for x in (x for product in products for x in product.operands if x.fn is Fn.LITERAL):
+            if x not in self._factors and len(self._factors) < MOST_FACTORS:
+                bits = np.asarray(x.value, x.dtype).view(f"i{x.dtype.itemsize}")
+                argument = f"({c_type(bits.dtype)})n{len(self.numbers)}"
+                self._factors[x] = f"as_{c_type(x.dtype)}({argument})"
+                self.numbers.append(int(bits))
 
     def _table(self, contents: bytes, dtype: DType) -> str:
         return self._tables.setdefault((contents, dtype), f"{NAME}_{len(self._tables)}")

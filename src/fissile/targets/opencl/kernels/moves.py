@@ -52,7 +52,7 @@ def pad(context: NodeContext[Pad]) -> Iterator[Offer]:
         inside = []
         for axis, pad in enumerate(op.pads):
             if any(pad):
-                at = code.index(f"{where.at[axis]} - ({pad[0]})")
+                at = code.index(f"{where.at[axis]} - ({code.size(pad[0])})")
                 extent = code.along(axis, x.shape[axis])
                 read = read.moved(axis, code.index(source(at, extent)))
                 inside.append(f"{at} >= 0 && {at} < {extent}")
@@ -111,7 +111,8 @@ def gather(context: NodeContext[Gather]) -> Iterator[Offer]:
     def write(code: KernelWriter) -> None:
         where = code.each_vector([*range(axis), *range(stop, context.result.rank)])
         index = code.index(code.load(code.input(1), Vector(where.at[axis:stop], None, 1)))
-        at = (*where.at[:axis], f"{index} < 0 ? {index} + {extent} : {index}", *where.at[stop:])
+        wrapped = f"{index} < 0 ? {index} + {code.size(extent)} : {index}"
+        at = (*where.at[:axis], wrapped, *where.at[stop:])
         along = where.axis
         if along is not None and along >= axis:
             along -= indices.rank - 1

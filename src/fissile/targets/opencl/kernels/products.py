@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from math import prod
 from typing import NamedTuple
@@ -38,6 +38,8 @@ from fissile.targets.registry import kernel
 
 _ANY_WIDTH = 14 * 13 * 12 * 11 * 15
 """Every tile divides this width, which stands for one that varies."""
+_ROW_ELEMENTS, _NARROWEST, _TYPICAL_ROWS = 4096, 7, range(32, 64)
+"""A general kernel's tile suits typical sizes. Layers with more channels tend to be narrower."""
 
 
 class Tile(NamedTuple):
@@ -50,21 +52,25 @@ class Tile(NamedTuple):
     def blocks(self, channels: int) -> int:
         return ceil_div(channels, self.vectors * self.lanes)
 
+    def within(self, width: int) -> Tile:
+        return self._replace(pixels=min(self.pixels, width))
 
-def choose_tile(pixels: int, channels: int, profile: DeviceProfile) -> Tile:
-    """The tile with the least estimated time, counting the work that edge tiles repeat."""
+
+@cache
+def choose_tile(widths: Sequence[int], channels: int, profile: DeviceProfile) -> Tile:
+    """The tile with the least estimated time over some widths, with what edge tiles repeat."""
     lanes = profile.lanes_for(channels)
     vectors = ceil_div(channels, lanes)
 
     def cost(tile: Tile) -> float:
         accumulators, loads = tile.pixels * tile.vectors, tile.pixels + tile.vectors
-        count = ceil_div(pixels, tile.pixels) * tile.blocks(channels)
+        count = sum(ceil_div(width, tile.pixels) for width in widths) * tile.blocks(channels)
         return count * (max(accumulators, loads, 8) + loads / 2)
 
     tiles = (
         Tile(p, v, lanes)
         for v in range(1, min(vectors, 4) + 1)
-        for p in range(1, min(pixels, 14) + 1)
+        for p in range(1, min(*widths, 14) + 1)
         if p * v + min(p, v) + 1 <= profile.registers
     )
     return min(tiles, key=cost)
@@ -78,11 +84,13 @@ def _zeros(
     return sums, CompensatedSums(code, list(chain(*sums)), dtype, tile.lanes, terms)
 
 
-def _starts(code: KernelWriter, tile: Tile, block: Index, channels: int) -> list[Index]:
+def _starts(
+    code: KernelWriter, tile: Tile, block: Index, channels: int, is_open: bool = False
+) -> list[Index]:
     """The first channel of each of a tile's vectors."""
-    last, firsts = channels - tile.lanes, range(tile.vectors)
+    last, firsts = code.size(channels - tile.lanes, is_open), range(tile.vectors)
     starts = [f"({block} * {tile.vectors} + {j}) * {tile.lanes}" for j in firsts]
-    fits = channels % (tile.vectors * tile.lanes) == 0
+    fits = isinstance(last, int) and channels % (tile.vectors * tile.lanes) == 0
     return [code.index(at if fits else f"{at} < {last} ? {at} : {last}") for at in starts]
 
 
@@ -96,8 +104,7 @@ def convolution(context: NodeContext[Conv]) -> Iterator[Offer]:
     if is_depthwise(op, w.shape):
         return
     filters = w.shape[0] // op.groups
-    width = _ANY_WIDTH if 3 in varying_axes(result.shape) else result.shape[-1]
-    tile = choose_tile(width, filters, context.profile)
+    tile = choose_tile(_widths(context), filters, context.profile).within(result.shape[-1])
     write = partial(_convolve, context, tile)
     name = f"conv {tile.pixels}x{tile.vectors * tile.lanes}"
     if (constant := context.node.inputs[1].constant) is None:
@@ -112,6 +119,15 @@ def convolution(context: NodeContext[Conv]) -> Iterator[Offer]:
     is_large = is_worthwhile(result.size // result.shape[1], filters)
     cooperate = partial(_convolve_together, context, tile) if is_large else None
     yield context.offer(name, write, Family.TILED, (weights,), frozenset({1}), cooperate)
+
+
+def _widths(context: NodeContext[Conv]) -> Sequence[int]:
+    """The widths that a convolution's tile should suit."""
+    shape = context.result.shape
+    if not context.is_general:
+        return (_ANY_WIDTH if 3 in varying_axes(shape) else shape[-1],)
+    least = max(_ROW_ELEMENTS // shape[1], _NARROWEST)
+    return range(least, least + min(least, 64))
 
 
 def _pack(w: Array, groups: int, tile: Tile) -> Array:
@@ -132,7 +148,8 @@ def _convolve(context: NodeContext[Conv], tile: Tile, code: KernelWriter) -> Non
     pixels = [(result.shape[a], a) for a in (0, *(v.axis for v in outer))]
     counts = [*pixels, (ceil_div(width, tile.pixels), across.axis)]
     # A core keeps the smaller of weights and image in its cache while the other streams past.
-    if context.profile.is_processor and w.nbytes > min(source.nbytes, 2**18):
+    most = 2**18 if context.is_general else min(source.nbytes, 2**18)
+    if context.profile.is_processor and w.nbytes > most:
         group, block, batch, *rows, column = code.grid([*blocks, *counts])
     else:
         batch, *rows, column, group, block = code.grid([*counts, *blocks])
@@ -150,8 +167,8 @@ def _convolve(context: NodeContext[Conv], tile: Tile, code: KernelWriter) -> Non
             code.line(f"if ({at} < 0 || {at} >= {extent}) continue;")
             places.append(at)
         taps.append(loops.enter_context(code.loop(across.size, unrolled=False)))
-        left = f"{first} * {across.stride} + {taps[-1]} * {across.dilation} - {across.before}"
-        reads = _columns(code, tile, across, code.index(left), width)
+        left = f"{first} * {across.stride} + {taps[-1]} * {across.dilation}"
+        reads = _columns(code, tile, across, left, width)
         tap = f"{group} * {tile.blocks(filters)} + {block}"
         for size, number in zip(w.shape[2:], taps, strict=True):
             tap = f"({tap}) * {size} + {number}"
@@ -185,11 +202,14 @@ def _columns(
 ) -> list[tuple[str, str]]:
     """For each pixel of a tile: its column and, where that could be padding, a test of it."""
     extent, reads = code.input(0).shape[-1], []
-    limit = code.along(across.axis, extent)
+    limit, before = code.along(across.axis, extent), across.before
+    left = code.index(f"{left} - ({code.size(before)})")
+    after = (width - 1) * across.stride + across.span - before - extent
+    if code.is_general and max(before, after) > 0:  # how much padding is read depends on the width
+        before = after = max(before, after, across.span // 2)
     for i in range(tile.pixels):
         at, inside = f"{left} + {i * across.stride}", ""
-        furthest = (width - tile.pixels + i) * across.stride + across.span - across.before
-        if i * across.stride < across.before or furthest > extent:
+        if i * across.stride < before or (tile.pixels - 1 - i) * across.stride < after:
             inside = code.let("int", f"{at} >= 0 && {at} < {limit}")
             at = code.index(f"{inside} ? {at} : 0")
         reads.append((at, inside))
@@ -210,9 +230,9 @@ def _convolve_together(context: NodeContext[Conv], packing: Tile, code: KernelWr
     op, (_, w), result = context.op, context.types, context.result
     x, dtype, windows = code.input(0), result.dtype, op.windows(w.shape[2:])
     filters, depth, terms = w.shape[0] // op.groups, w.shape[1], prod(w.shape[1:])
-    tile = LocalTile(code, result.size // result.shape[1], filters, dtype)
+    tile = LocalTile(code, result.size // result.shape[1], filters, dtype, has_weights=True)
     down, group, across = code.grid(
-        [(n, None) for n in (tile.counts[0], op.groups, tile.counts[1])]
+        [(tile.counts[0], result.rank - 1), (op.groups, None), (tile.counts[1], None)]
     )
     sizes = [result.shape[0], *(code.along(v.axis, result.shape[v.axis]) for v in windows)]
     limits = [(code.along(v.axis, v.before), code.along(v.axis, x.shape[v.axis])) for v in windows]
@@ -252,22 +272,31 @@ def _convolve_together(context: NodeContext[Conv], packing: Tile, code: KernelWr
 
 @kernel(OPENCL, MatMul)
 def matrix_product(context: NodeContext[MatMul]) -> Iterator[Offer]:
-    tile = choose_tile(context.result.shape[-2], context.result.shape[-1], context.profile)
+    (*_, height, width), profile = context.result.shape, context.profile
+    if context.is_general:
+        width = width if _has_weights(context) else min(width, 4 * profile.lanes)
+    tile = choose_tile(_TYPICAL_ROWS if context.is_general else (height,), width, profile)
+    tile = tile.within(height)
     name = f"matmul {tile.pixels}x{tile.vectors * tile.lanes}"
     is_large = is_worthwhile(*context.result.shape[-2:])
     cooperate = partial(_multiply_together, context) if is_large else None
     yield context.offer(name, partial(_multiply, context, tile), Family.TILED, cooperate=cooperate)
 
 
+def _has_weights(context: NodeContext[MatMul]) -> bool:
+    return context.node.inputs[1].constant is not None
+
+
 def _multiply(context: NodeContext[MatMul], tile: Tile, code: KernelWriter) -> None:
     op, a, b, dtype = context.op, code.input(0), code.input(1), context.result.dtype
     *leading, height, width = context.result.shape
     last, kind = len(leading) + 1, c_type(dtype, tile.lanes)
-    counts = (*leading, tile.blocks(width), ceil_div(height, tile.pixels))
-    *batch, block, band = code.grid([(count, None) for count in counts])
-    first, starts = code.start(band, tile.pixels, last - 1), _starts(code, tile, block, width)
+    counts = [(tile.blocks(width), last), (ceil_div(height, tile.pixels), last - 1)]
+    *batch, block, band = code.grid([*((n, axis) for axis, n in enumerate(leading)), *counts])
+    first, is_open = code.start(band, tile.pixels, last - 1), not _has_weights(context)
+    starts = _starts(code, tile, block, width, is_open)
     accumulators, compensated = _zeros(code, tile, dtype, a.shape[-1])
-    with code.loop(a.shape[-1], unrolled=False) as k:
+    with code.loop(code.size(a.shape[-1], is_open), unrolled=False) as k:
         loaded = [code.load(b, Vector((*batch, k, at), last, tile.lanes)) for at in starts]
         weights = [code.let(kind, centred(w, op.weight_zero, dtype, tile.lanes)) for w in loaded]
         for i, own in enumerate(accumulators):
@@ -285,8 +314,8 @@ def _multiply(context: NodeContext[MatMul], tile: Tile, code: KernelWriter) -> N
 def _multiply_together(context: NodeContext[MatMul], code: KernelWriter) -> None:
     op, a, b, dtype = context.op, code.input(0), code.input(1), context.result.dtype
     *leading, height, width = context.result.shape
-    tile = LocalTile(code, height, width, dtype)
-    *batch, down, across = code.grid([(count, None) for count in (*leading, *tile.counts)])
+    tile = LocalTile(code, height, width, dtype, _has_weights(context))
+    *batch, down, across = code.grid([(n, axis) for axis, n in enumerate((*leading, *tile.counts))])
 
     def element(x: DeviceTensor, zero: int, *at: str) -> str:
         return centred(code.load(x, Vector((*batch, *at), None, 1)), zero, dtype, 1)

@@ -60,12 +60,37 @@ def _results(context: NodeContext[Reduce], code: KernelWriter) -> tuple[Vector, 
     return code.each_vector(dense), axes
 
 
+def _runs(context: NodeContext[Reduce], code: KernelWriter) -> dict[int, int]:
+    """The folded axes and their extents, innermost first. One takes in those that continue it."""
+    (x,), place, runs = context.types, code.call.inputs[0], dict[int, int]()
+    assert place is not None
+    for axis in (a for a in reversed(x.order) if a in context.op.axes and x.shape[a] > 1):
+        inner = next(reversed(runs), None)
+        if inner is not None and place.strides[axis] == place.strides[inner] * runs[inner]:
+            runs[inner] *= x.shape[axis]
+        else:
+            runs[axis] = x.shape[axis]
+    return runs
+
+
+def _size(context: NodeContext[Reduce], code: KernelWriter, number: int) -> Index:
+    """A number that follows from the extents of the folded axes."""
+    place = code.call.inputs[0]
+    assert place is not None
+    return code.size(number, is_open=not set(context.op.axes).isdisjoint(code.open_axes(place)))
+
+
 def _element(
     context: NodeContext[Reduce], code: KernelWriter, where: Vector, axes: list[int], number: str
 ) -> str:
     (x,), at = context.types, dict[int, Index](zip(axes, where.at, strict=True))
-    for axis in (a for a in reversed(x.order) if a in context.op.axes):
-        at[axis], number = f"{number} % {x.shape[axis]}", f"{number} / {x.shape[axis]}"
+    at |= dict.fromkeys(context.op.axes, 0)
+    runs = _runs(context, code)
+    for position, (axis, extent) in enumerate(runs.items(), 1):
+        at[axis] = number
+        if position < len(runs):
+            size = _size(context, code, extent)
+            at[axis], number = f"{number} % {size}", f"{number} / {size}"
     along = None if where.axis is None else axes[where.axis]
     return code.load(code.input(0), Vector(tuple(at[a] for a in range(x.rank)), along, where.lanes))
 
@@ -86,12 +111,15 @@ def _fold(context: NodeContext[Reduce], code: KernelWriter) -> None:
     item, items = code.index("get_local_id(0)" if code.group else 0), code.group or 1
     share = ceil_div(count, items)
     chunk, total = share if share <= ONE_CHUNK else isqrt(share), code.let(vector, nothing)
-    with code.loop(ceil_div(share, chunk)) as outer:
-        part, first = code.let(vector, nothing), code.index(f"{outer} * {chunk}")
-        with code.loop(code.index(f"min({share} - {first}, (position){chunk})")) as inner:
+    chunks, length, stop, end = (
+        _size(context, code, n) for n in (ceil_div(share, chunk), chunk, share, count)
+    )
+    with code.loop(chunks) as outer:
+        part, first = code.let(vector, nothing), code.index(f"{outer} * {length}")
+        with code.loop(code.index(f"min({stop} - {first}, (position){length})")) as inner:
             number = code.index(f"({first} + {inner}) * {items} + {item}")
-            if count % items:
-                code.line(f"if ({number} >= {count}) break;")
+            if code.group:
+                code.line(f"if ({number} >= {end}) break;")
             element = _element(context, code, where, axes, number)
             if kind is Reduction.SUM_SQUARES:
                 element = apply(value * value, element)
@@ -112,11 +140,11 @@ def _fold(context: NodeContext[Reduce], code: KernelWriter) -> None:
 
 def _arg_extreme(context: NodeContext[Reduce], code: KernelWriter) -> None:
     op, (x,), (where, axes) = context.op, context.types, _results(context, code)
-    lanes, count = where.lanes, op.count(x)
-    best = _element(context, code, where, axes, str(count - 1 if op.last else 0))
-    found = code.let(c_type(INT64, lanes), count - 1 if op.last else 0)
+    lanes, count = where.lanes, _size(context, code, op.count(x))
+    start = code.index(f"{count} - 1" if op.last else 0)
+    best, found = _element(context, code, where, axes, start), code.let(c_type(INT64, lanes), start)
     with code.loop(count) as step:
-        at = code.index(f"{count - 1} - {step}" if op.last else step)
+        at = code.index(f"{start} - {step}" if op.last else step)
         element = _element(context, code, where, axes, at)
         beats = f"{element} {'<' if op.kind is Reduction.ARGMIN else '>'} {best}"
         wins = f"({beats}) | (({element} != {element}) & ({best} == {best}))"

@@ -78,10 +78,12 @@ def average_pool(context: NodeContext[AveragePool]) -> Iterator[Offer]:
         compensated.finish()
         for v, (before, after) in zip(windows, op.counted, strict=True):
             counts.append(code.index(0))
-            stop = code.along(v.axis, x.shape[v.axis] + after)
+            padding, start, stop = (
+                code.along(v.axis, n) for n in (v.before, -before, x.shape[v.axis] + after)
+            )
             with code.loop(v.size) as tap:
-                at = f"{where.at[v.axis]} * {v.stride} + {tap} * {v.dilation} - {v.before}"
-                code.line(f"{counts[-1]} += {at} >= {-before} && {at} < {stop};")
+                at = f"{where.at[v.axis]} * {v.stride} + {tap} * {v.dilation} - ({padding})"
+                code.line(f"{counts[-1]} += {at} >= {start} && {at} < {stop};")
         count = code.let(c_type(wide), f"max({' * '.join(counts)}, (position)1)")
         if dtype.kind == "f":
             code.finish(f"{total} / {count}", where)
