@@ -101,6 +101,36 @@ def test_a_split_that_loses_one_race_is_dropped(clock, monkeypatch):
     assert not compiled().report.cuts
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_the_trials_promise_the_races_decide(clock, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    clock(dict(zip(DEVICES, rng.uniform(1, 1.4, 2), strict=True)), {"h": 0.1, "cout": 0.1})
+    seconds = dict(zip([*DEVICES, "shared"], rng.permutation([1, 1.08, 1.2]), strict=True))
+
+    def race(finalists):
+        return [seconds["shared" if x.options.splits else x.options.devices[0]] for x in finalists]
+
+    monkeypatch.setattr(auto_split, "median_times", race)
+    report = compiled().report
+    assert seconds["shared" if report.cuts else report.steps[0].target] == 1
+
+
+def test_the_trials_run_on_the_first_real_input(clock, monkeypatch):
+    clock({"reference": 1, "card": 1}, {"h": 0.1, "cout": 0.2})
+    given, feeds = [], feeds_for(network())
+    monkeypatch.setattr(Trial, "run", lambda trial: given.extend(trial._inputs))
+    model = fissile.compile(network(), split="auto", devices=DEVICES)
+    assert not given
+    model.run(feeds)
+    assert given
+    assert all(np.array_equal(x, feeds["x"]) for x in given)
+
+
+def test_a_report_before_any_call_is_of_a_timed_plan(clock):
+    clock({"reference": 1, "card": 1}, {"h": 0.1, "cout": 0.2})
+    assert fissile.compile(network(), split="auto", devices=DEVICES).report.cuts
+
+
 def test_the_result_is_cached(clock):
     trials = clock({"reference": 1, "card": 1}, {"h": 0.1, "cout": 0.2})
     first = compiled().report

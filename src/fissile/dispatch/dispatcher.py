@@ -58,6 +58,8 @@ class Dispatcher:
         self.has_entropy = True
         """If not, unseeded draws are repeatable too, so that two ways to run can be compared."""
         self._latest: Plan | None = None
+        self._untimed: Callable[[], Plan] | None = None
+        """Makes the plan of `split="auto"` on made-up inputs, if it is asked for before a call."""
         self.direct: DirectCall | None = None
         """The latest plan's quick way to all the outputs, which a caller may try before `run`."""
         self._states: dict[str, Array] = {}
@@ -92,7 +94,11 @@ class Dispatcher:
                 for name, info in {**self.inputs, **self._defaults}.items()
                 if name in shapes
             }
-            self._set_latest(plan := self.variants(fed).prepare(shapes))
+            if self.options.sharing:  # the first call brings the inputs to time it on
+                plan = self._unshared(fed).prepare(shapes)
+                self._untimed = partial(self.variants(fed).prepare, shapes)
+            else:
+                self._set_latest(plan := self.variants(fed).prepare(shapes))
         except NeedsData:
             return
         except ModelError:
@@ -107,6 +113,11 @@ class Dispatcher:
             else replace(info, shape=types[name].shape, dtype=types[name].dtype, ranked=True)
             for name, info in self.outputs.items()
         }
+
+    def _unshared(self, declared: Mapping[str, TensorInfo]) -> Variants:
+        """Plans for the CPU alone, which show the outputs' types and the model's faults."""
+        options = replace(self.options, sharing=(), devices=Options.devices, tune=False)
+        return Variants(self.source, declared, options, self.engine)
 
     def variants(
         self,
@@ -140,6 +151,8 @@ class Dispatcher:
         self._latest, self.direct = plan, plan.direct if gives_all else None
 
     def _latest_plan(self) -> Plan:
+        if self._latest is None and self._untimed is not None:
+            self._set_latest(self._untimed())
         if self._latest is None:
             self.source.trace(resolve_shapes(self.source, self._pinned))
         assert self._latest is not None, "tracing says what is missing"
