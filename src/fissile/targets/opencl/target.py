@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from fissile.targets.opencl.driver import Device
 
 WAIT_CYCLES, CYCLES_PER_BYTE = 1.5e5, 0.4
-_SIZE_ARGUMENTS = 24
-"""No kernel takes more extents, paddings and counts than this."""
+_SIZE_ARGUMENTS = 16
+"""No kernel takes more extents and paddings than this."""
 
 
 def _devices() -> Sequence[Device]:
@@ -81,6 +81,7 @@ class OpenCL(Target):
         sizes = (*constants, *(weights.nbytes for weights in offer.weights))
         # An operand has a buffer and an offset, and may have a stride for each axis.
         words = sum(2 + x.rank for x in (*node.inputs, node.output)) + 2 * len(offer.weights)
+        words += 3 * node.output.rank  # for each count of work items, with its reciprocal
         words += _SIZE_ARGUMENTS + MOST_FACTORS * self._is_general
         return (
             max(sizes, default=0) <= profile.largest_buffer and 8 * words <= profile.argument_bytes

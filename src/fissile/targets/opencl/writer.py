@@ -130,8 +130,7 @@ class KernelWriter:
     def _pointer(self, place: Place, qualifier: str) -> str:
         kind = f"__global {qualifier}{c_type(place.dtype)}*"
         self.places.append(place)
-        self.numbers.append(place.offset)
-        return self.let(kind, f"({kind})(b{len(self.places) - 1} + n{len(self.numbers) - 1})")
+        return self.let(kind, f"({kind})(b{len(self.places) - 1} + {self._argument(place.offset)})")
 
     def _tensor(self, place: Place, qualifier: str = "const ") -> DeviceTensor:
         least = self._least_given_stride(place)
@@ -154,10 +153,13 @@ class KernelWriter:
         axes = range(len(place.shape) if self.is_general else 0)
         return tuple(axis for axis in axes if axis != 1 or not self._is_channels_last(place))
 
+    def _argument(self, number: int) -> str:
+        self.numbers.append(number)
+        return f"n{len(self.numbers) - 1}"
+
     def given(self, number: int) -> str:
         """Makes a number an argument of the kernel, and returns its variable."""
-        self.numbers.append(number)
-        return self.index(f"n{len(self.numbers) - 1}")
+        return self.index(self._argument(number))
 
     def size(self, number: int, is_open: bool = True) -> Index:
         """An argument if the kernel is general and the number `is_open`, or else a literal."""
@@ -231,11 +233,24 @@ class KernelWriter:
             if i == moving[0]:
                 found[i] = self.index(rest)
                 break
-            narrow = "uint" if self.items < 2**31 else "ulong"
-            size = f"({narrow}){count if axis is None else self.along(axis, count)}"
-            found[i] = self.index(f"({narrow}){rest} % {size}")
-            rest = self.let("unsigned_position", f"({narrow}){rest} / {size}")
+            size = count if axis is None else self.along(axis, count)
+            quotient = self.let("unsigned_position", self._quotient(rest, size, count))
+            found[i], rest = self.index(f"{rest} - {quotient} * {size}"), quotient
         return found
+
+    def _quotient(self, number: str, size: Index, count: int) -> str:
+        """Divides a work item's number by `size`, which holds `count`.
+
+        A compiler multiplies by the reciprocal only of a literal. This one, rounded up, is exact
+        for numbers below 2**31.
+        """
+        if self.items >= 2**31:
+            return f"{number} / {size}"
+        if isinstance(size, int):
+            return f"(uint){number} / {size}u"
+        shift = 31 + (count - 1).bit_length()
+        reciprocal = self._argument(ceil_div(1 << shift, count))
+        return f"((ulong){number} * (uint){reciprocal}) >> {self._argument(shift)}"
 
     def each_vector(self, axes: Sequence[int] | None = None) -> Vector:
         """Makes a work item for each output vector, along the innermost of `axes`."""
@@ -285,9 +300,8 @@ class KernelWriter:
         for x in (x for product in products for x in product.operands if x.fn is Fn.LITERAL):
             if x not in self._factors and len(self._factors) < MOST_FACTORS:
                 bits = np.asarray(x.value, x.dtype).view(f"i{x.dtype.itemsize}")
-                argument = f"({c_type(bits.dtype)})n{len(self.numbers)}"
+                argument = f"({c_type(bits.dtype)}){self._argument(int(bits))}"
                 self._factors[x] = f"as_{c_type(x.dtype)}({argument})"
-                self.numbers.append(int(bits))
 
     def _table(self, contents: bytes, dtype: DType) -> str:
         return self._tables.setdefault((contents, dtype), f"{NAME}_{len(self._tables)}")

@@ -72,6 +72,7 @@ def choose_tile(widths: Sequence[int], channels: int, profile: DeviceProfile) ->
         for v in range(1, min(vectors, 4) + 1)
         for p in range(1, min(*widths, 14) + 1)
         if p * v + min(p, v) + 1 <= profile.registers
+        if p >= v or len(widths) == 1  # few pixels fit any width, but read the weights too often
     )
     return min(tiles, key=cost)
 
@@ -172,25 +173,31 @@ def _convolve(context: NodeContext[Conv], tile: Tile, code: KernelWriter) -> Non
         tap = f"{group} * {tile.blocks(filters)} + {block}"
         for size, number in zip(w.shape[2:], taps, strict=True):
             tap = f"({tap}) * {size} + {number}"
-        c = loops.enter_context(code.loop(depth, unrolled=depth <= 4))
 
-        def weight(j: int) -> str:
+        def weight(j: int, c: str) -> str:
             if is_packed:
                 at = f"{packed} + (({tap}) * {depth} + {c}) * {run} + {j * tile.lanes}"
                 return code.let(kind, code.read(at, dtype, tile.lanes))
             stored = code.load(code.input(1), Vector((starts[j], c, *taps), 0, tile.lanes))
             return centred(stored, op.weight_zero, dtype, tile.lanes)
 
-        weights = [weight(j) for j in range(tile.vectors)]
-        for own, (at, inside) in zip(accumulators, reads, strict=True):
-            where = Vector((batch, f"{group} * {depth} + {c}", *places, at), None, 1)
-            pixel = code.let(kind, centred(code.load(x, where), op.input_zero, dtype, 1))
-            if inside:  # a mask, since a choice could become a branch in the innermost loop
-                bits = c_type(np.dtype(f"i{dtype.itemsize}"), tile.lanes)
-                pixel = code.let(kind, f"as_{kind}(as_{bits}({pixel}) & ({bits})(-{inside}))")
-            for total, vector in zip(own, weights, strict=True):
-                add_product(code, total, pixel, vector)
-        compensated.count_term()
+        def pixel(at: str, inside: str, c: str) -> str:
+            column = f"{inside} ? {at} : 0" if inside else at
+            where = Vector((batch, f"{group} * {depth} + {c}", *places, column), None, 1)
+            value = code.let(kind, centred(code.load(x, where), op.input_zero, dtype, 1))
+            # A mask, since a choice could become a branch in the innermost loop.
+            bits = c_type(np.dtype(f"i{dtype.itemsize}"), tile.lanes)
+            masked = f"as_{kind}(as_{bits}({value}) & ({bits})(-{inside}))"
+            return code.let(kind, masked) if inside else value
+
+        for case in _cases(code, reads):
+            with code.loop(depth, unrolled=depth <= 4) as c:
+                weights = [weight(j, c) for j in range(tile.vectors)]
+                for own, (at, inside) in zip(accumulators, case, strict=True):
+                    value = pixel(at, inside, c)
+                    for total, vector in zip(own, weights, strict=True):
+                        add_product(code, total, value, vector)
+                compensated.count_term()
     compensated.finish()
     for i, own in enumerate(accumulators):
         for total, channel in zip(own, starts, strict=True):
@@ -211,9 +218,19 @@ def _columns(
         at, inside = f"{left} + {i * across.stride}", ""
         if i * across.stride < before or (tile.pixels - 1 - i) * across.stride < after:
             inside = code.let("int", f"{at} >= 0 && {at} < {limit}")
-            at = code.index(f"{inside} ? {at} : 0")
         reads.append((at, inside))
     return reads
+
+
+def _cases(code: KernelWriter, reads: list[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
+    """On a processor, opens a branch for columns that need no masks, which take registers."""
+    if not (tests := [inside for _, inside in reads if inside]) or not code.profile.is_processor:
+        yield reads
+        return
+    with code.block(f"if ({' && '.join(tests)})"):
+        yield [(at, "") for at, _ in reads]
+    with code.block("else"):
+        yield reads
 
 
 def _digits(code: KernelWriter, number: str, sizes: Sequence[Index]) -> list[str]:
