@@ -79,8 +79,12 @@ def find_file(name: str) -> Path:
     raise InputError(f"{name!r} is no set, no file, and not in {' or '.join(map(str, FOLDERS))}")
 
 
-def feeds_for(model: Path) -> Arrays:
+def feeds_for(model: Path, size: Sequence[int] | None = None) -> Arrays:
+    """`size` is the height and width of an image whose model leaves them open."""
     source, shape = load(model), SYMBOLIC_SIZES.get(model.stem)
+    first = next(iter(source.inputs.values())).shape
+    if size and len(first) == 4 and isinstance(first[1], int) and isinstance(first[2], str):
+        shape = (1, first[1], *size)
     return random_feeds(source, dict.fromkeys(source.inputs, shape) if shape else {})
 
 
