@@ -77,6 +77,13 @@ def test_large_input_channels_may_have_small_weights(factor):
     assert_each_row_is_close(*multiply(x * scales, w / scales[:, None]))
 
 
+def test_a_huge_channel_leaves_alone_the_head_that_ignores_it():
+    x, w = (operand.copy() for operand in operands())
+    x[:, 3] *= 1e5
+    w[3, :24] = 0
+    assert_each_row_is_close(*(result.T[:24] for result in multiply(x, w)))
+
+
 def test_a_filter_bank_picks_out_small_inputs():
     x, w = operands()
     bands = np.abs(np.arange(DEPTH)[:, None] - 4 * np.arange(COLUMNS)) < 9

@@ -24,25 +24,33 @@ _NEGLIGIBLE, _MOST_NEGLIGIBLE = 2.0**-12, 0.25
 
 A sparse filter, as in a filter bank, may pick small inputs out from among large ones.
 """
+_LEAST_SHARE = 2.0**-8
+"""Below this share of an input channel's usual energy, a panel ignores it, and it may be huge."""
 
 
 @np.errstate(all="ignore")
 def weight_balance(matrix: Array, k_block: int, width: int) -> Array:
     """The mean energy of each row, and then 1 or 0 for each K block and two panels of `width`.
 
-    1 says that the filters there are dense, finite, and of similar size to their partners.
+    1 says that the filters there are finite, read all channels, and are as large as their partners.
     """
+    blocks = matrix.reshape(-1, k_block, matrix.shape[1] // (2 * width), 2, width)
     rows, verdicts = [], []
-    for block in matrix.reshape(-1, k_block, matrix.shape[1]):
-        squares = np.square(block)
-        filters = squares.mean(axis=0)
-        negligible = (squares <= _NEGLIGIBLE * filters).sum(axis=0, dtype=np.uint16)
-        is_dense = (negligible <= _MOST_NEGLIGIBLE * k_block).reshape(-1, 2, width)
-        pairs = filters.reshape(-1, 2, width)
-        is_similar = pairs < _MOST_FILTER_RATIO * pairs[:, ::-1]
-        rows.append(squares.mean(axis=1))
-        verdicts.append((is_dense & is_similar).all(axis=(1, 2)))
+    for squares in map(np.square, blocks):
+        rows.append(squares.mean(axis=(1, 2, 3)))
+        verdicts.append(_are_balanced(squares))
     return np.concatenate(rows + verdicts, dtype=FLOAT32)
+
+
+def _are_balanced(squares: Array) -> Array:
+    """The verdicts for one K block, whose squared weights are [channel, pair, panel, filter]."""
+    filters = squares.mean(axis=0)
+    is_similar = filters < _MOST_FILTER_RATIO * filters[:, ::-1]
+    negligible = (squares <= _NEGLIGIBLE * filters).sum(axis=0, dtype=np.uint16)
+    is_dense = negligible <= _MOST_NEGLIGIBLE * len(squares)
+    shares = np.einsum("cpqf,pqf->cpq", squares, 1 / (filters + np.finfo(FLOAT32).tiny))
+    ignores = shares < _LEAST_SHARE * shares.mean(axis=(1, 2), keepdims=True)
+    return np.asarray((is_similar & is_dense).all(axis=(1, 2)) & ~ignores.any(axis=(0, 2)))
 
 
 class BalanceTest:
