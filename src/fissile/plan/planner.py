@@ -25,6 +25,8 @@ from fissile.sizes import LEAST, Budget
 from fissile.targets.cpu import CPU
 
 _LEAST_SPILLED = 2**16
+_WORTH_SHARING = 2**24
+"""A smaller budget could not hold the scratch file's resident pages anyway."""
 _WORTH_SPILLING = 2**24
 """From this size of the least arena on, a refusal mentions spilling."""
 
@@ -69,9 +71,7 @@ class Planner:
     def _within(self, budget: int | Literal["min"]) -> tuple[Schedule, Grouping]:
         if budget != LEAST:
             for rivals in self._searches(budget):
-                found = [
-                    (x.schedule, fit) for x in rivals if (fit := x.fitting(budget)) is not None
-                ]
+                found = [(x.schedule, fit) for x in rivals if (fit := _fitting(x, budget))]
                 if found:
                     return min(found, key=lambda each: each[1].cycles)
         schedule, least = self._least
@@ -146,3 +146,11 @@ class Planner:
             return error
         advice = "or --spill FOLDER, which keeps whole tensors in scratch files"
         return BudgetError(f"{error}\n  {advice}", error.minimum)
+
+
+def _fitting(search: BudgetedSearch, budget: int) -> Grouping | None:
+    """A plan that spills leaves half the budget for the file's resident pages, if it can."""
+    found = search.fitting(budget)
+    if found and found.spill_bytes and budget >= _WORTH_SHARING and found.arena_bytes > budget // 2:
+        return search.fitting(budget // 2) or found
+    return found

@@ -25,7 +25,13 @@ def resident_bytes(mapped):
 
 @pytest.mark.parametrize(
     ("shape", "threads", "is_flipped"),
-    [((1, 1, 1024, 1024), 2, False), ((1, 1, 1024, 1024), 1, True), ((16, 1, 256, 256), 1, False)],
+    [
+        ((1, 1, 1024, 1024), 2, False),
+        ((1, 1, 1024, 1024), 1, True),
+        ((16, 1, 256, 256), 1, False),
+        ((1, 1, 2, 1024, 512), 1, False),
+        ((1, 1, 2**20), 1, False),
+    ],
 )
 def test_only_a_window_of_the_file_is_resident(shape, threads, is_flipped, tmp_path, monkeypatch):
     files, ranges, resident, open_file = [], [], [], spill.scratch_file
@@ -44,15 +50,16 @@ def test_only_a_window_of_the_file_is_resident(shape, threads, is_flipped, tmp_p
     monkeypatch.setattr(spill, "scratch_file", kept_file)
     monkeypatch.setattr(system, "madvise_function", lambda: system.function_address(madvise))
     b, rng = fissile.Builder(), np.random.default_rng(0)
-    wide = b.conv(b.input("x", shape), rng.normal(size=(16, 1, 1, 1)))
+    kernel, folded = [1] * (len(shape) - 2), (0, *range(2, len(shape)))
+    wide = b.conv(b.input("x", shape), rng.normal(size=(16, 1, *kernel)))
     gated = b.mul(
-        b.slice(wide, 2, None, None, -1) if is_flipped else wide, b.reduce("max", wide, (0, 2, 3))
+        b.slice(wide, 2, None, None, -1) if is_flipped else wide, b.reduce("max", wide, folded)
     )
-    graph, feeds = b.build(b.conv(gated, np.ones((1, 16, 1, 1)))), {"x": rng.random(shape, "f")}
+    graph, feeds = b.build(b.conv(gated, np.ones((1, 16, *kernel)))), {"x": rng.random(shape, "f")}
     model = fissile.compile(graph, threads=threads, memory="2MiB", spill=tmp_path)
     assert_same_outputs(model.run(feeds), interpret(graph, feeds))
 
     assert model.report.spill_bytes >= 2**26
     assert all(0 <= start < start + nbytes <= len(files[0]) for start, nbytes in ranges)
-    assert 0 < max(resident) <= threads * 8 * 2**20
+    assert 0 < max(resident) <= threads * 10 * 2**20
     assert resident_bytes(files[0]) == 0

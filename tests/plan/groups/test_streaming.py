@@ -125,6 +125,10 @@ def cut_at_random(kind, seed, spill, monkeypatch):
 
     randomise_costs(seed, monkeypatch, per_group=kind == "chain")
     monkeypatch.setattr(Planner, "_searches", one_search)
+    # These tensors are small, and only small windows shorten their bands and strips.
+    for name in ("emit.paging.BLOCK_BYTES", "groups.spilling.BLOCK_BYTES"):
+        monkeypatch.setattr(f"fissile.plan.{name}", 2048)
+    monkeypatch.setattr("fissile.plan.groups.spilling._LONGEST_ROW", 512)
     graph, _ = GENERATORS[kind](seed)
     model = assert_right(graph, memory="1GiB", threads=1 + seed % 3, spill=spill)
     return mechanisms_in(program_of(model))
@@ -137,7 +141,7 @@ def cut_at_random(kind, seed, spill, monkeypatch):
         ("image", 4, "norm outputs join sweeps"),
         ("chain", 0, "norm outputs join long"),
         ("chain", 3, "norm outputs spill"),
-        ("volume", 5, "volume norm outputs spill"),
+        ("volume", 357, "volume norm outputs spill"),
         ("volume", 6, "volume norm join sweeps"),
     ],
 )

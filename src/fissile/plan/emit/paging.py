@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fissile.ir.access import AxisMap, Bounds, Follows
 from fissile.ir.graph import Node
 from fissile.ir.size import maximum, minimum, typical
-from fissile.plan.groups.cost import BLOCK_BYTES
+from fissile.plan.groups.spilling import BLOCK_BYTES
 from fissile.plan.program import Operand, Space
 from fissile.plan.timeline.schedule import region_access
 

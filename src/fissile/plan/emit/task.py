@@ -27,7 +27,7 @@ from fissile.plan.emit.records import (
     WindowField,
 )
 from fissile.plan.groups.config import STATE_BYTES, USUAL_STAGES
-from fissile.plan.groups.cost import BLOCK_BYTES
+from fissile.plan.groups.spilling import BLOCK_BYTES
 from fissile.plan.timeline.schedule import ROLES, STREAMED
 from fissile.targets.cpu.dsl import (
     Code,

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import TypeAlias
 
 import numpy as np
 
-from fissile.arithmetic import ceil_div, round_up
+from fissile.arithmetic import ceil_div
 from fissile.ir.size import typical
 from fissile.plan.arena import aligned
 from fissile.plan.groups import cost
 from fissile.plan.groups.candidates import Candidates, steps_for
 from fissile.plan.groups.config import GroupConfig, RowSchedule
 from fissile.plan.groups.cost import Resources
+from fissile.plan.groups.spilling import largest_shares
 from fissile.plan.timeline.schedule import ROLES, Schedule, ScheduledNode, accumulates
-from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, VOLUME, Offer
+from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, Offer
 
 LONGEST_CALL = 1e8
 """The most cycles in one kernel call, since a run can be stopped only between calls."""
@@ -46,20 +47,26 @@ def alone(
     scheduled = schedule.nodes[position]
     extents = tuple(max(scheduled.extent(role), 1) for role in ROLES)
     traffic = sum(typical(x.type.nbytes) for x in scheduled.tensors)
-    stored = (x for x in scheduled.tensors if scheduled.offers and schedule.buffers[x].is_spilled)
+    stored = [x for x in scheduled.tensors if scheduled.offers and schedule.buffers[x].is_spilled]
     spilled = sum(x.type.nbytes for x in stored)
-    most_items = _most_items(scheduled, spilled)
+    shares = largest_shares(scheduled, max((x.type.nbytes for x in stored), default=0))
     options: list[tuple[Offer | None, _Cut]] = []
     whole_bytes: list[int] = []
     for offer in scheduled.offers:
-        sizes = (extents, most_items, traffic, offer.granule, offer.weight_bytes, offer.scratch)
+        sizes = (extents, traffic, offer.granule, offer.weight_bytes, offer.scratch)
         costs = (offer.cycles, offer.repeated, offer.pixels_per_pass, offer.sequential)
-        kind = (scheduled.axes, accumulates(scheduled.node), *sizes, *costs)
+        kind = (scheduled.axes, accumulates(scheduled.node), *shares.items(), *sizes, *costs)
         if kind not in known:
-            items = round_up(most_items, scheduled.granule(offer, BATCH))
             known[kind] = [
-                _cut(scheduled, offer, extents, (min(batch, items), *rest), traffic, resources)
-                for batch, *rest in _task_sizes(scheduled, offer, extents, resources.threads)
+                _cut(
+                    scheduled,
+                    offer,
+                    extents,
+                    _within(steps, shares, scheduled, offer),
+                    traffic,
+                    resources,
+                )
+                for steps in _task_sizes(scheduled, offer, extents, resources.threads)
             ]
         saved = (
             aligned(scheduled.buffer.arena_bytes) if schedule.overwritten(position, offer) else 0
@@ -83,12 +90,16 @@ def alone(
     )
 
 
-def _most_items(scheduled: ScheduledNode, spilled: int) -> int:
-    """The most batch items in a task. Each has its own resident pages of the `spilled` bytes."""
-    items = max(scheduled.extent(BATCH), 1)
-    if not spilled or scheduled.axes == VOLUME or any(x.sequential for x in scheduled.offers):
-        return items
-    return max(cost.BLOCK_BYTES * items // spilled, 1)
+def _within(
+    steps: Sequence[int], shares: Mapping[int, float], scheduled: ScheduledNode, offer: Offer
+) -> tuple[int, ...]:
+    """A task's size, cut down to these shares of the extents as far as the kernel allows."""
+    found = list(steps)
+    for role, share in () if offer.sequential else shares.items():
+        parts, granule = ceil(1 / share), scheduled.granule(offer, role)
+        if role == BATCH or not accumulates(scheduled.node):
+            found[role] = min(found[role], steps_for(scheduled.extent(role), parts, granule))
+    return tuple(found)
 
 
 def _paging(cut: _Cut, extents: Sequence[int]) -> float:

@@ -24,8 +24,6 @@ SPILLED = 1.5
 
 Each strip pays it anew, since pages span whole rows. Wide strips also keep few of them resident.
 """
-BLOCK_BYTES = 2**21
-"""The unit in which that file's pages are released. One fault can map as much, as a large folio."""
 RECOMPUTED = 2
 """The weight of work done twice. It burns energy for nothing, so near-ties go against it."""
 _LEAST_OUTER = 2**20

@@ -24,6 +24,7 @@ from fissile.plan.groups.cost import Resources
 from fissile.plan.groups.parts import Parts, TaskSample, hull, needed_parts
 from fissile.plan.groups.rings import RingBounds, keeps_in_step, size_within
 from fissile.plan.groups.search_space import SearchSpace
+from fissile.plan.groups.spilling import largest_shares
 from fissile.plan.timeline.schedule import STREAMED, Buffer, Schedule, accumulates
 from fissile.targets.offer import BATCH, CHANNELS, COLUMNS, ROWS, Offer
 
@@ -89,6 +90,8 @@ class GroupEstimate:
         """Each ring's size along each streamed role. Infinity stands for the whole extent."""
         self._overlaps: dict[Buffer, Array] = {}
         """For whole buffers, the options in which two tasks may write the same bytes."""
+        self._too_wide: dict[Buffer, Array] = {}
+        """For spilled buffers, the options in which a task would keep too many pages resident."""
         self._starts_at_top = True
         """Whether every stage's part starts at its first row if the sink's does."""
         self._is_sequential = False
@@ -212,6 +215,7 @@ class GroupEstimate:
         self._ring_bytes = self._ring_bytes + _round_up(rows * row_bytes, ALIGNMENT)
         self._whole_bytes -= aligned(buffer.arena_bytes)
         self._overlaps.pop(buffer, None)
+        self._too_wide.pop(buffer, None)
         # A ring's traffic counts once: what is read was written just before, and is still near.
         self._reused_bytes = self._reused_bytes + self._touched.pop(buffer, 0) * self._space.share
 
@@ -256,6 +260,10 @@ class GroupEstimate:
             buffer = self._schedule.buffers[value]
             touched = self._touched.get(buffer, 0) + typical(value.type.nbytes)
             self._touched[buffer] = min(touched, typical(buffer.type.nbytes))
+            shares = largest_shares(scheduled, value.type.nbytes) if buffer.is_spilled else {}
+            for role, most in shares.items():
+                too_wide = mean[role] > max(most * scheduled.extent(role), 1)
+                self._too_wide[buffer] = self._too_wide.get(buffer, False) | too_wide
 
         calls = space.tasks * np.ceil(mean[ROWS] / band)
         call_pixels = np.minimum(band, mean[ROWS]) * mean[COLUMNS] * mean[BATCH]
@@ -318,6 +326,8 @@ class GroupEstimate:
         # Two threads may not write the same bytes, even the same values.
         for overlaps in self._overlaps.values():
             ruled_out |= overlaps & (self._space.workers > 1)
+        for too_wide in self._too_wide.values():
+            ruled_out |= too_wide
         if self._is_sequential:
             ruled_out |= self._space.tasks > 1
         return ruled_out
