@@ -221,7 +221,7 @@ def volume_pool(rng):
 
 @corner
 def large_matmul(rng):
-    m, k, n = pick(rng, (1, 3, 29, 50)), pick(rng, (0, 1, 40, 97)), pick(rng, (1, 10, 70, 150))
+    m, k, n = pick(rng, (1, 3, 29, 50)), pick(rng, (0, 1, 40, 97)), pick(rng, (1, 10, 70, 150, 515))
     batch = pick(rng, ((), (1,), (3,), (2, 3)))
     right = tuple(extent if flip(rng) else 1 for extent in batch)
     a, b = tensor(rng, (*batch, m, k)), tensor(rng, (*right, k, n))

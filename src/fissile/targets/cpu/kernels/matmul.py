@@ -40,13 +40,16 @@ _ONE_ROW_VECTORS = 8
 """How many vectors of sums a single row keeps, to hide the latency of its multiply-adds."""
 _LEAST_ROW_BLOCK = 96
 """Each block of rows reads all the weights again, so smaller ones would wait for memory."""
+_FAR_APART, _MANY_ROWS = 512, 24
+"""A right operand of so many columns is packed, if so many rows read it. In place, a panel would
+take a page for every row or two, and crowd into a few sets of the cache."""
 
 
 @kernel(CPU, MatMul)
 def matmul(context: Context[MatMul]) -> Iterator[Offer]:
     a, b = context.types
     if a.dtype == FLOAT32 and context.op == MatMul():
-        yield _packed(context) if context.is_constant(1) and b.size > 0 else _computed(context)
+        yield from [_packed(context)] if context.is_constant(1) and b.size else _computed(context)
 
 
 def _rows(context: Context[MatMul]) -> int:
@@ -73,17 +76,22 @@ def _offer(context: Context[MatMul], code: MatMulKernel) -> Offer:
     )
 
 
-def _computed(context: Context[MatMul]) -> Offer:
+def _computed(context: Context[MatMul]) -> Iterator[Offer]:
     b, fixed = context.types[1], context.fixed
     depth, columns = b.shape[-2:]
     width = columns if fixed else 4 * context.machine.lanes
     tile = _choose_tile(context, width, _rows(context) if fixed else None)
-    repacks = b.order.index(b.rank - 2) > b.order.index(b.rank - 1) and columns != 1
-    offer = _offer(context, ComputedMatMul(tile, context.epilogue, repacks))
-    if not repacks:
-        return offer
-    cycles = offer.cycles + 5 * typical(b.size) / tile.lanes
-    return replace(offer, cycles=cycles, scratch=round_up(4 * depth * tile.channels, 64))
+    is_transposed = b.order.index(b.rank - 2) > b.order.index(b.rank - 1) and columns != 1
+    is_scattered = typical(columns) >= _FAR_APART and _rows(context) >= _MANY_ROWS
+    if is_transposed or (is_scattered and not context.machine.is_microcontroller):
+        offer = _offer(context, ComputedMatMul(tile, context.epilogue, repacks=True))
+        copying = (5 if is_transposed else 2) * typical(b.size) / tile.lanes
+        scratch = round_up(4 * depth * tile.channels, 64)
+        yield replace(offer, cycles=offer.cycles + copying, scratch=scratch)
+    if not is_transposed:
+        offer = _offer(context, ComputedMatMul(tile, context.epilogue, repacks=False))
+        name = f"{offer.name} in place" if is_scattered else offer.name
+        yield replace(offer, name=name, cycles=offer.cycles * (1.4 if is_scattered else 1))
 
 
 def _packed(context: Context[MatMul]) -> Offer:
@@ -190,7 +198,7 @@ class ComputedMatMul(MatMulKernel):
             for first, parts in self._columns(frame, product.span):
                 start = product.pointers[RIGHT] + times(first, stride)
                 panel = Panel(first, parts, start, depth, row_stride, stride, is_padded=False)
-                if self.repacks and not known(stride, 1):
+                if self.repacks:
                     panel = self._repacked(panel, frame.scratch.to(FLOAT32))
                 for run in self._runs(product):
                     self._tile(product, panel, run)
@@ -219,6 +227,11 @@ class ComputedMatMul(MatMulKernel):
                 for i, row in enumerate(block):
                     (scratch + ((k + i) * width + first)).store(row)
 
+        if known(panel.stride, 1):
+            for k in code.loop(panel.depth):
+                for (first, _), vector in zip(panel.parts, panel.vectors(k, lanes), strict=True):
+                    (scratch + (k * width + first)).store(vector)
+            return Panel(panel.first, panel.parts, scratch, panel.depth, width)
         for first in code.loop(0, len(full) * lanes, lanes):
             copy(first, lanes)
         for part in panel.parts[len(full) :]:
