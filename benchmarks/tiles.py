@@ -32,6 +32,22 @@ def stored(array, folder):
     return da.from_zarr(store)
 
 
+def read_chunk(path, shape, block_info):
+    place = tuple(slice(*ends) for ends in block_info[None]["array-location"])
+    return np.array(np.memmap(path, np.float32, "r", shape=shape)[place])
+
+
+def mapped(array, folder):
+    """The array from a raw file, through `map_blocks`."""
+    path = Path(folder, "pixels")
+    file = np.memmap(path, np.float32, "w+", shape=array.shape)
+    da.store(array, file, lock=False, scheduler="synchronous")
+    return da.map_blocks(read_chunk, path, array.shape, chunks=array.chunks, meta=array._meta)
+
+
+INPUTS = {"zarr": stored, "blocks": mapped}
+
+
 def measure(client, model, array):
     began = time.perf_counter()
     fissile.map_tiles(model, array).max().compute(scheduler=client)
@@ -44,7 +60,7 @@ def main():
     parser.add_argument("--sides", type=int, nargs="+", default=[2048, 4096, 8192])
     parser.add_argument("--chunk", type=int, default=512)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--inputs", nargs="+", choices=["zarr", "dask"], default=["zarr", "dask"])
+    parser.add_argument("--inputs", nargs="+", choices=INPUTS, default=list(INPUTS))
     given = parser.parse_args()
     print("input   side  seconds  Mpixel/s  worker peak MB")
     for kind in given.inputs:
@@ -58,11 +74,10 @@ def main():
         with cluster, distributed.Client(cluster) as client:
             for side in sorted(given.sides):
                 with tempfile.TemporaryDirectory() as folder:
-                    array = noise(side, given.chunk)
-                    array = stored(array, folder) if kind == "zarr" else array
+                    array = INPUTS[kind](noise(side, given.chunk), folder)
                     seconds, peak = measure(client, given.model, array)
                 rate = side * side / seconds / 1e6
-                print(f"{kind:5} {side:6} {seconds:8.2f} {rate:9.2f} {peak / 1e6:15.0f}")
+                print(f"{kind:6} {side:5} {seconds:8.2f} {rate:9.2f} {peak / 1e6:15.0f}")
 
 
 if __name__ == "__main__":

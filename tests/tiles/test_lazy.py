@@ -3,6 +3,7 @@ import pytest
 
 import fissile
 from fissile.ir.interpret import interpret
+from fissile.ir.size import example
 from fissile.ops.normalize import Normalize
 from fissile.tiles import windows, worker
 from tests.support.answers import assert_same, assert_same_outputs
@@ -306,12 +307,14 @@ def test_one_plan_for_each_pass_serves_every_tile(options, models):
         "ones": np.ones(4, "f4"),
         "twice": np.float32([1, 1, 2, 2]),
     }
-    model, x = onnx_model(nodes, constants), image((3, 3, 61, 54))
-    found = fissile.map_tiles(model, da.from_array(x, (2, 3, 16, 14)), **options)
-    assert found.numblocks == (2, 1, 5, 5)
+    model, x = onnx_model(nodes, constants), image((3, 3, 201, 134))
+    found = fissile.map_tiles(model, da.from_array(x, (2, 3, 68, 64)), **options)
+    assert found.numblocks == (2, 1, 4, 3)
     assert_same(found.compute(), whole(model, x)["y"])
     assert [len(made.plans) for made in models] == [1, 1]
     assert models[0].engine is models[1].engine
+    widened = [n.output for n in models[0].plans[0].graph.nodes if n.output.dtype == np.float64]
+    assert max(example(x.type.size) for x in widened) < 2 * 4 * 32 * 32 / 4
 
 
 @pytest.mark.parametrize("kind", ["sum", "mean", "sum_squares", "product", "min", "max"])

@@ -78,7 +78,7 @@ def stream_statistics(graph: Graph, by_blocks: bool, norms_by_rows: bool = False
 
     Without it a norm stays whole, unless `norms_by_rows`, which needs float64 only for each row.
     """
-    moments = _moments if by_blocks else _moments_by_rows if norms_by_rows else None
+    moments = block_moments if by_blocks else _moments_by_rows if norms_by_rows else None
 
     def rule(b: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, Reduce):
@@ -137,7 +137,8 @@ def _reduced(b: Builder, op: Reduce, x: Value, spatial: Sequence[int]) -> Value:
     return b.cast(b.map(lambda v: v / count, total) if is_mean else total, x.dtype)
 
 
-def _moments(b: Builder, x: Value, axes: Sequence[int]) -> list[Value]:
+def block_moments(b: Builder, x: Value, axes: Sequence[int]) -> list[Value]:
+    """The float64 sum and sum of squares over `axes`, or none if `x` is too small for blocks."""
     if not (spatial := _spatial_axes(x, axes)):
         return []
     partials = _partials(b, x, spatial, Reduction.SUM, Reduction.SUM_SQUARES)

@@ -9,18 +9,23 @@ from typing import TypeAlias
 import numpy as np
 
 from fissile.ir.access import Interval, Region, index
-from fissile.ir.graph import Graph
+from fissile.ir.graph import Graph, Value
 from fissile.ir.op import Partials
-from fissile.ir.types import BOOL, Array, DType, Shape, TensorType
-from fissile.ops.expression import literal, select
+from fissile.ir.types import BOOL, FLOAT32, FLOAT64, Array, DType, Shape, TensorType
+from fissile.ops.elementwise import Map
+from fissile.ops.expression import argument, literal, select
 from fissile.ops.pool import highest, lowest
 from fissile.ops.reduce import Reduce, Reduction
 from fissile.ops.visitor import Rewriter
+from fissile.passes.statistics import block_moments
 
 Folds: TypeAlias = Mapping[str, Partials | None]
 """How each output of a pass becomes the total of the same name. With None, it is gathered whole."""
 PartialResults: TypeAlias = dict[tuple[str, Region], Array]
 """By a total's name and a region of it. Tiles of different batch items have different regions."""
+
+_WIDEN = Map(argument(0, FLOAT32).cast(FLOAT64))
+_MOMENTS = Reduction.SUM, Reduction.SUM_SQUARES
 
 
 def folded(graph: Graph, folds: Folds, is_masked: bool = False) -> Graph:
@@ -30,29 +35,45 @@ def folded(graph: Graph, folds: Folds, is_masked: bool = False) -> Graph:
     """
     b = Rewriter(graph)
     b.copy_all(graph.nodes)
+    selected = {
+        (x, axis): b.add_input(f"{x.name}/mask{axis}", TensorType(_along(x.shape, axis), BOOL))
+        for x, axis in (_folded_together(graph, folds) if is_masked else ())
+    }
     results = {name: b[x] for name, x in graph.outputs.items()}
-    for name, x in results.items():
-        if (piece := _piece(folds, name)) is None:
-            continue
-        neutral = literal(_neutral(piece.kind, x.dtype), x.dtype)
-        for axis in piece.axes if is_masked else ():
-            type = TensorType(_along(x.shape, axis), BOOL)
-            mask = b.add_input(f"{name}/mask{axis}", type)
-            x = b.map(partial(select, otherwise=neutral), mask, x)
-        results[name] = b.apply(piece, x)
+    for name, x in graph.outputs.items():
+        if piece := _piece(folds, name):
+            given = [selected[x, axis] for axis in piece.axes] if is_masked else []
+            results[name] = _reduced(b, piece, b[x], given)
     return b.finish(results)
 
 
 def masks(graph: Graph, folds: Folds, wanted: Mapping[str, Region]) -> list[Array]:
     """For each axis that is folded, which indices are wanted. No pixel then counts in two tiles."""
     found = []
-    for name, x in graph.outputs.items():
-        for axis in _folded_axes(folds, name):
-            mask = np.zeros(x.shape[axis], BOOL)
-            if name in wanted:
-                mask[slice(*wanted[name][axis])] = True
-            found.append(mask.reshape(_along(x.shape, axis)))
+    for (x, axis), name in _folded_together(graph, folds).items():
+        mask = np.zeros(x.shape[axis], BOOL)
+        if name in wanted:
+            mask[slice(*wanted[name][axis])] = True
+        found.append(mask.reshape(_along(x.shape, axis)))
     return found
+
+
+def _folded_together(graph: Graph, folds: Folds) -> dict[tuple[Value, int], str]:
+    """Each tensor axis that is folded, with one of the outputs that fold it."""
+    outputs = graph.outputs.items()
+    return {(x, axis): name for name, x in outputs for axis in _folded_axes(folds, name)}
+
+
+def _reduced(b: Rewriter, piece: Reduce, x: Value, selected: Sequence[Value]) -> Value:
+    """A norm's float64 sums are taken from blocks of its float32 input, which is never widened."""
+    is_cast = x.producer is not None and x.producer.op == _WIDEN and piece.kind in _MOMENTS
+    y = x.producer.inputs[0] if x.producer and is_cast else x
+    neutral = literal(_neutral(piece.kind, y.dtype), y.dtype)
+    for mask in selected:
+        y = b.map(partial(select, otherwise=neutral), mask, y)
+    if is_cast and (sums := block_moments(b, y, piece.axes)):
+        return sums[_MOMENTS.index(piece.kind)]
+    return b.apply(piece, b.cast(y, x.dtype))
 
 
 def kept(folds: Folds, name: str, region: Region) -> Region:

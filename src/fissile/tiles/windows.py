@@ -40,7 +40,7 @@ _PLANNING_WORK = 2 * 10**9
 """For each node, the multiply-adds that take as long as planning all the kinds of tile."""
 _ELEMENT_WORK = 16
 """The multiply-adds that take as long as writing one element."""
-_KEPT_SIZES = 64
+_KEPT_WINDOWS = 64
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ class Windows:
         self._usual = tuple(map(_usually_left_out, self._axes, spares))
         """For each axis, the steps that the usual window leaves out of the image."""
         self._most = tuple(map(_most_left_out, self._axes, self._usual))
-        self._shrunk = lru_cache(_KEPT_SIZES)(self._shrink)
+        self._shrunk = lru_cache(_KEPT_WINDOWS)(self._shrink)
+        self._placed = lru_cache(_KEPT_WINDOWS)(_place)
 
     def candidates(self, wanted: Regions, tile: Graph) -> Iterator[Window]:
         """The tile's least window and then one of the usual size, if they are exact and cheap."""
@@ -108,9 +109,9 @@ class Windows:
                 continue
             starts = [min(before, n) for (before, _), n in zip(margins, left_out, strict=True)]
             moved = {name: self._moved(name, region, starts) for name, region in wanted.items()}
-            reads, _ = tiler.trace_outputs(moved)
-            if len(dict(reads)) == len(reads) and tile_key(tiler.extract(moved)) == key:
-                yield Window(tiler.graph, moved, reads)
+            window, window_key = self._placed(tiler, tuple(moved.items()))
+            if window_key == key and len(dict(window.reads)) == len(window.reads):
+                yield window
 
     def usual_graph(self) -> Graph:
         """The pass at the usual window's size."""
@@ -162,6 +163,13 @@ class Windows:
                 shift = steps * along.steps.get((y, a), 0)
                 region = with_interval(region, a, Interval(start - shift, stop - shift))
         return region
+
+
+def _place(tiler: Tiler, regions: Sequence[tuple[str, Region]]) -> tuple[Window, Hashable]:
+    """The window in which these regions are wanted, and the key of the tile that they make."""
+    wanted = dict(regions)
+    reads, _ = tiler.trace_outputs(wanted)
+    return Window(tiler.graph, wanted, reads), tile_key(tiler.extract(wanted))
 
 
 def tile_key(tile: Graph) -> Hashable:
