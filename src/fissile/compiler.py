@@ -31,7 +31,7 @@ from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
 from fissile.passes.statistics import stream_statistics, use_running_sums
 from fissile.passes.tied import tie_weights
-from fissile.plan.device_memory import plan_on_devices
+from fissile.plan.device_memory import may_outgrow, plan_on_devices
 from fissile.plan.planner import Planner
 from fissile.plan.program import Program
 from fissile.sizes import Budget, format_size
@@ -64,10 +64,12 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
     graph = transform(graph, options, machine.lanes)
     is_cpu = set(options.named_devices) <= {CPU}
     is_large_cpu = is_cpu and not machine.is_microcontroller
-    if options.memory is not None:
+    memories = placing.device_memories(options, machine)
+    if options.memory is not None or may_outgrow(graph, memories):
         graph = use_running_sums(graph, options.threads) if is_cpu else graph
-        in_tiles = bool(placing.device_memories(options, machine))
-        graph = simplify(stream_statistics(graph, by_blocks=is_large_cpu, norms_by_rows=in_tiles))
+        graph = simplify(
+            stream_statistics(graph, by_blocks=is_large_cpu, norms_by_rows=bool(memories))
+        )
     graph = unflatten_group_norms(graph)
     graph = keep_narrow(recognize_attention(recognize_rotary(graph)))
     if options.precision == "f32":  # otherwise the product's copy is rounded, and the table is not

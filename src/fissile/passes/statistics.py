@@ -76,7 +76,7 @@ def _rounded_mean(b: Builder, total: Value, count: int, type: TensorType) -> Val
 def stream_statistics(graph: Graph, by_blocks: bool, norms_by_rows: bool = False) -> Graph:
     """`by_blocks` allows float64 sums, with which an image can also be cut into strips.
 
-    Without it a norm stays whole, unless `norms_by_rows`, which needs float64 only for each row.
+    Without it a norm stays whole, unless `norms_by_rows`, which has only its totals in float64.
     """
     moments = block_moments if by_blocks else _moments_by_rows if norms_by_rows else None
 
@@ -149,12 +149,14 @@ def _moments_by_rows(b: Builder, x: Value, axes: Sequence[int]) -> list[Value]:
     """Squares are taken about each row's own mean, so float32 stays accurate under a large one."""
     if not (within_row := _spatial_axes(x, axes)[1:]):
         return []
-    count, means = prod(x.shape[axis] for axis in within_row), b.reduce("mean", x, within_row)
-    deviations = b.cast(b.reduce("sum_squares", b.sub(x, means), within_row), FLOAT64)
-    means = b.cast(means, FLOAT64)
-    sums = b.map(lambda m: m * count, means)
-    squares = b.map(lambda d, m: d + m * m * count, deviations, means)
-    return [b.reduce("sum", rows, axes) for rows in (sums, squares)]
+    length, count = (prod(x.shape[axis] for axis in some) for some in (within_row, axes))
+    means = b.reduce("mean", x, within_row)
+    within = b.reduce("sum", b.reduce("sum_squares", b.sub(x, means), within_row), axes)
+    mean = b.reduce("mean", means, axes)
+    between = b.reduce("sum_squares", b.sub(means, mean), axes)
+    mean, within, between = (b.cast(y, FLOAT64) for y in (mean, within, between))
+    squares = b.map(lambda m, u, v: m * m * count + u + v * length, mean, within, between)
+    return [b.map(lambda m: m * count, mean), squares]
 
 
 def norm_by_sums(

@@ -17,6 +17,7 @@ from math import inf
 from fissile.budget_search import budget_error
 from fissile.errors import BudgetError, UnsupportedError
 from fissile.ir.graph import Graph, Value
+from fissile.ir.size import typical
 from fissile.passes.axes import trace_axis
 from fissile.passes.budget import SpanSearch, SpanTiler, staged_tensors
 from fissile.plan.program import Program
@@ -28,6 +29,15 @@ from fissile.targets.work import PREFETCHED
 
 _SPILLED_SHARE = 16
 """With spilling, a whole tensor stays on the device if the budget holds this many of it."""
+_MOST_ALIVE = 8
+"""Few networks need more than this many of their largest tensor at once."""
+
+
+def may_outgrow(graph: Graph, memories: Mapping[str, DeviceMemory]) -> bool:
+    """Whether the graph may have to be tiled for a device's own limits, with no budget."""
+    sizes = (typical(node.output.type.nbytes) for node in graph.nodes)
+    limits = [x.largest_buffer for x in memories.values()]
+    return bool(limits) and _MOST_ALIVE * max(sizes, default=0) > min(limits)
 
 
 def plan_on_devices(

@@ -99,12 +99,34 @@ def test_a_tensor_that_waits_for_a_statistic_is_spilled(buffers, monkeypatch, tm
     assert report.macs == report.macs_uncut
 
 
-def test_without_spilling_it_is_computed_again(buffers, monkeypatch):
-    monkeypatch.setenv("FISSILE_OPENCL_COPY", "1")
+def with_statistics():
+    """A global pool, and then a norm of numbers that have a large mean."""
     b, rng = fissile.Builder(), np.random.default_rng(0)
     wide = b.conv(b.input("x", (1, 3, SIDE, SIDE)), rng.normal(size=(8, 3, 3, 3)), padding=1)
     gated = b.mul(wide, b.reduce("max", wide, (2, 3)))
-    graph = b.build({"y": b.apply(Normalize((2, 3), 1e-5), b.add(gated, b.constant(300.0, "f4")))})
+    return b.build({"y": b.apply(Normalize((2, 3), 1e-5), b.add(gated, b.constant(300.0, "f4")))})
+
+
+def test_statistics_keep_to_the_largest_buffer_with_no_budget(device, buffers, monkeypatch):
+    limit_buffers(device, monkeypatch, IMAGE_BYTES)
+    check(with_statistics())
+    assert 0 < max(buffers) <= IMAGE_BYTES
+
+
+def test_without_doubles_only_the_totals_of_a_norm_leave_the_device(device, monkeypatch):
+    monkeypatch.setenv("FISSILE_OPENCL_COPY", "1")
+    monkeypatch.setattr(device, "profile", replace(device.profile, doubles=False))
+    graph, feeds = with_statistics(), feeds_for(with_statistics())
+    model = fissile.compile(graph, devices=["opencl"], threads=1, memory=IMAGE_BYTES)
+    assert_same_outputs(model.run(feeds), interpret(graph, feeds))
+    groups = dispatcher_of(model).current_plan().program.groups
+    on_cpu = [x.node for group in groups if group.target == "cpu" for x in group.stages]
+    assert max(x.type.size for node in on_cpu for x in node.inputs) <= 8 * SIDE
+
+
+def test_without_spilling_a_tensor_that_waits_is_computed_again(buffers, monkeypatch):
+    monkeypatch.setenv("FISSILE_OPENCL_COPY", "1")
+    graph = with_statistics()
     report = check(graph, memory=IMAGE_BYTES)
     assert 0 < sum(buffers) <= IMAGE_BYTES
     assert report.macs == 3 * report.macs_uncut

@@ -219,7 +219,7 @@ class Schedule:
         """The position of each sweep's last node."""
         self._external = {*graph.inputs, *storage.outputs.values()}
         self._positions: dict[Value, int] = {}
-        for node, wave in arrange(nodes, placements).items():
+        for node, wave in arrange(nodes, placements, keeps_order).items():
             self._append(node, placements.get(node), wave)
             if node.output in ends:  # no group reaches back into an earlier sweep
                 self.nodes[-1].escapes = True

@@ -15,8 +15,14 @@ from fissile.plan.arena import Block
 from fissile.plan.timeline.placement import HOST, Placement, writing_kernels
 
 
-def arrange(nodes: Sequence[Node], placements: Mapping[Node, Placement]) -> dict[Node, int]:
-    """Each node's wave, in execution order. `nodes` has the order that each queue keeps."""
+def arrange(
+    nodes: Sequence[Node], placements: Mapping[Node, Placement], keeps_order: bool = False
+) -> dict[Node, int]:
+    """Each node's wave, in execution order. Within a wave, a queue keeps the order of `nodes`.
+
+    A node goes to the first wave that it can, and so may pass others of its queue, unless it
+    `keeps_order`.
+    """
     queues = {node: placement.queue for node, placement in placements.items()}
     if len(set(queues.values())) <= 1:
         return dict.fromkeys(nodes, 0)
@@ -28,9 +34,12 @@ def arrange(nodes: Sequence[Node], placements: Mapping[Node, Placement]) -> dict
     reads = {node: [s for x in node.inputs for s in sources.get(x, ())] for node in queues}
     handed_over = {s for node, found in reads.items() for s in found if queues[s] != queues[node]}
     waves: dict[Node, int] = {}
-    for node in queues:
+    latest = dict.fromkeys(queues.values(), 0)
+    for node, queue in queues.items():
         # Even its own queue goes on in the next wave, so that the other need not wait for that.
         waves[node] = max((waves[s] + (s in handed_over) for s in reads[node]), default=0)
+        if keeps_order:
+            waves[node] = latest[queue] = max(waves[node], latest[queue])
     kernels = sorted(queues, key=lambda node: (waves[node], queues[node] == HOST, queues[node]))
     last = waves[kernels[-1]] + 1
     producers = {node.output: node for node in nodes}

@@ -196,12 +196,12 @@ class Device:
     def prefetch(
         self, buffer: Any, host: Array, transfers: Sequence[Transfer], after: Sequence[Any]
     ) -> list[Any]:
-        """Uploads in a second queue, once the events `after` are complete.
+        """Uploads in a second queue, after some events, or with none after all that is queued.
 
         What is enqueued next in the first queue waits for it. An event can only be awaited from
         another queue if its own has been flushed.
         """
-        queue = self._prefetch_queue
+        queue, after = self._prefetch_queue, after or [cl.enqueue_marker(self.queue)]
         self.queue.flush()
         events = [_copy(queue, buffer, host, transfer, True, after) for transfer in transfers]
         queue.flush()

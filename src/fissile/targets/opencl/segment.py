@@ -66,7 +66,8 @@ class _Prefetch(NamedTuple):
     host: int
     parts: Sequence[Transfer]
     after: int | None
-    """The call that must finish first: it empties the buffer, or brings these bytes to the host."""
+    """The call that must finish first: it empties the buffer, or brings these bytes to the host.
+    With None, another segment may still be using the buffer."""
 
 
 def _steps(work: Work, shared: bool) -> Iterator[Call | _Move | _Prefetch]:

@@ -53,7 +53,7 @@ class OpenCL(Target):
             raise DeviceError("no OpenCL driver offers a device; Debian has pocl-opencl-icd")
         numbers = {str(i): device for i, device in enumerate(found)}
         if (device := numbers.get(argument or "0")) is None:
-            raise DeviceError(f"OpenCL's devices are numbered from 0 to {len(found) - 1}")
+            raise DeviceError(f"OpenCL's devices are numbered from 0, and it has {len(found)}")
         return cls(device, setting.has_open_sizes)
 
     @classmethod
