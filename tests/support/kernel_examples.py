@@ -312,6 +312,15 @@ def sorts(rng):
 
 
 @corner
+def sorted_extremes(rng):
+    """A few of many, among the numbers at which a sort key could misorder them."""
+    dtype = np.dtype(pick(rng, ("float32", "float32", "uint32", "int32")))
+    bits = np.array([0, 1, 0x7F800000, 0x7F800001, 0x7FFFFFFF], np.uint32)
+    x = rng.choice(np.concatenate([bits, bits | 2**31]), (3, 45)).view(dtype)
+    return example(ArgSort(1, between(rng, 1, 45), flip(rng)), x)
+
+
+@corner
 def crowded_boxes(rng):
     """Many picks, tied and NaN scores, and boxes that are empty or NaN."""
     count = pick(rng, (0, 1, 70, 300))

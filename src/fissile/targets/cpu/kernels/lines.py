@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from fissile.arithmetic import round_up
-from fissile.ir.types import INT64
+from fissile.ir.types import INT32, INT64
 from fissile.ops.expression import Expr, argument, call
 from fissile.ops.lines import Accumulate, ArgSort
 from fissile.targets.cpu.dsl import Int, Pointer, Val, Variable, known, select
@@ -28,7 +27,7 @@ from fissile.targets.cpu.nests.nest import (
     unwrapped,
     walk,
 )
-from fissile.targets.cpu.nests.sorting import Heap, can_sort, merge_sort, sorts_before
+from fissile.targets.cpu.nests.sorting import Heap, can_sort, merge_sort, sort_key, sorts_before
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
@@ -111,28 +110,75 @@ class SortKernel(Kernel):
     epilogue: Epilogue
 
     def emit(self, frame: Frame) -> None:
-        slots = frame.scratch.to(frame.code.word)
+        slots = frame.scratch.to(INT64)
         for part in unwrapped(frame):
             line, outer, start = _others(part, self.epilogue, self.axis)
             extent = part.input(0).shape[self.axis]
             for pointers in walk(outer, start):
-                precedes = partial(self._precedes, pointers[-1], line.strides[-1])
-                for rank, index in self._ranked(slots, line.size, extent, precedes):
+                keys = _Keys(pointers[-1], line.strides[-1], self.descending)
+                for rank, entry in self._ranked(slots, line.size, extent, keys):
                     at = moved(pointers, line, rank)
-                    finish(self.epilogue, index.to(INT64), at, line.strides, 1)
+                    finish(self.epilogue, keys.index(entry), at, line.strides, 1)
 
     def _ranked(
-        self, slots: Pointer, count: Int, extent: Int, precedes: Callable[[Val, Val], Val]
+        self, slots: Pointer, count: Int, extent: Int, keys: _Keys
     ) -> Iterator[tuple[Int, Val]]:
-        """Loops over the first `count` ranks, and yields each with its index."""
+        """Loops over the first `count` ranks, and yields each with its entry."""
+        code = slots.code
+        for i in code.loop(extent if self.merges else count):
+            slots[i] = keys.entry(i)
         if self.merges:
-            order = merge_sort(slots, extent, precedes)
-            yield from ((rank, order[rank]) for rank in slots.code.loop(count))
+            order = merge_sort(slots, extent, keys.precedes)
+            yield from ((rank, order[rank]) for rank in code.loop(count))
             return
-        heap = Heap(slots, lambda i, j: precedes(i, j) | (~precedes(j, i) & (i < j)))
-        heap.keep_first(count, extent)
+        heap = Heap(slots, keys.precedes)
+        heap.arrange(count)
+        lanes = lanes_for(code.machine, [keys.base.dtype, INT32]) if known(keys.stride, 1) else 1
+        worst = Variable(keys.load(keys.index(slots[0])))
+        # A later element loses a tie, so it enters only if its value beats the worst in the heap.
+        for ((skipped, filled),) in strips(code, extent - count, lanes):
+            first = count + skipped
+            with code.when(keys.before(keys.load(first, lanes, filled), worst.value).any()):
+                for i in code.loop(first, first + filled):
+                    with code.when(keys.before(keys.load(i), worst.value)):
+                        heap.sink(keys.entry(i), 0, count)
+                        worst.value = keys.load(keys.index(slots[0]))
         yield from heap.drain(count)
 
-    def _precedes(self, keys: Pointer, stride: Int, i: Val, j: Val) -> Val:
-        a, b = (keys[times(index, stride)] for index in (i, j))
+
+@dataclass(frozen=True)
+class _Keys:
+    """One line's values, and the int64 entries that stand for them while they are sorted."""
+
+    base: Pointer
+    stride: Int
+    descending: bool
+
+    @property
+    def packs(self) -> bool:
+        """Whether an entry holds a sort key above the index, so that entries compare as numbers."""
+        return self.base.dtype.itemsize <= 4
+
+    def load(self, first: Int, lanes: int = 1, filled: Int = 1) -> Val:
+        x = (self.base + times(self.base.code.index(first), self.stride)).load(lanes, filled)
+        return sort_key(x) if self.packs else x
+
+    def before(self, a: Val, b: Val) -> Val:
         return sorts_before(b, a) if self.descending else sorts_before(a, b)
+
+    def entry(self, position: Int) -> Val:
+        index = self.base.code.index(position).to(INT64)
+        if not self.packs:
+            return index
+        key = self.load(position)
+        return (~key if self.descending else key).to(INT64) << 32 | index
+
+    def index(self, entry: Val) -> Val:
+        return entry & 0xFFFFFFFF if self.packs else entry
+
+    def precedes(self, i: Val, j: Val) -> Val:
+        """Orders entries by value, and equal values by index."""
+        if self.packs:
+            return i < j
+        a, b = self.load(i), self.load(j)
+        return self.before(a, b) | (~self.before(b, a) & (i < j))

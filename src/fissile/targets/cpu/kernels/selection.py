@@ -93,9 +93,10 @@ class UniqueKernel(Kernel):
         firsts, groups, sizes = (
             TensorView(result.at(i, 1), (rows,), result.strides[1:]) for i in range(3)
         )
-        order = merge_sort(
-            frame.scratch.to(code.word), rows, lambda i, j: _compare_rows(x, i, j) < 0
-        )
+        slots = frame.scratch.to(code.word)
+        for i in code.loop(rows):
+            slots[i] = code.index(i)
+        order = merge_sort(slots, rows, lambda i, j: _compare_rows(x, i, j) < 0)
 
         # Until the groups have numbers, each row names the first row that equals it.
         leader = code.counter(0)
