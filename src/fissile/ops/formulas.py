@@ -15,6 +15,13 @@ def tanh_gelu(x: Expr) -> Expr:
     return x * 0.5 * (call(Fn.TANH, (x + x * x * x * 0.044715) * sqrt(2 / pi)) + 1)
 
 
+def log1p(x: Expr) -> Expr:
+    """log(1 + x). Near 0, Kahan's quotient cancels the rounding of the sum."""
+    u = x + 1
+    near = select(call(Fn.EQUAL, u, 1), x, call(Fn.LOG, u) * (x / (u - 1)))
+    return select(call(Fn.ABS, x) < 0.5, near, call(Fn.LOG, u))
+
+
 def leaky(x: Expr, slope: Expr | float) -> Expr:
     return select(x < 0, x * slope, x)
 

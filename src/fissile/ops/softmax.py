@@ -14,7 +14,8 @@ from fissile.ir.op import require
 from fissile.ir.types import Array, TensorType
 from fissile.ops.composite import Composite
 from fissile.ops.elementwise import Map
-from fissile.ops.expression import Fn, argument, call
+from fissile.ops.expression import Fn, argument, call, select
+from fissile.ops.formulas import log1p
 from fissile.ops.reduce import Reduce, Reduction
 
 
@@ -32,8 +33,12 @@ class Softmax(Composite):
 
     def evaluate(self, x: Array) -> Array:
         shifted = x - x.max(self.axes, keepdims=True, initial=-np.inf)
-        total = np.exp(shifted).sum(self.axes, keepdims=True)
-        return np.asarray(shifted - np.log(total) if self.log else np.exp(shifted) / total)
+        powers = np.exp(shifted)
+        if not self.log:
+            return np.asarray(powers / powers.sum(self.axes, keepdims=True))
+        ones = (shifted == 0).sum(self.axes, x.dtype, keepdims=True)
+        rest = powers.sum(self.axes, keepdims=True, where=shifted != 0)
+        return np.asarray(shifted - np.log1p(ones - 1 + rest))
 
     def access(self, x: TensorType) -> Access:
         return whole_along(x.rank, self.axes)
@@ -44,8 +49,21 @@ class Softmax(Composite):
     def decompose(self, b: GraphBuilder, x: Value) -> Value:
         u, v, axes = argument(0, x.dtype), argument(1, x.dtype), tuple(sorted(self.axes))
         shifted = b.apply(Map(u - v), x, b.apply(Reduce(Reduction.MAX, axes), x))
-        powers = b.apply(Map(call(Fn.EXP, u)), shifted)
-        total = b.apply(Reduce(Reduction.SUM, axes), powers)
         if self.log:
-            return b.apply(Map(u - call(Fn.LOG, v)), shifted, total)
-        return b.apply(Map(u / v), powers, total)
+            return b.apply(Map(u - v), shifted, log_of_powers(b, shifted, axes, keep_dims=True))
+        powers = b.apply(Map(call(Fn.EXP, u)), shifted)
+        return b.apply(Map(u / v), powers, b.apply(Reduce(Reduction.SUM, axes), powers))
+
+
+def log_of_powers(b: GraphBuilder, shifted: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
+    """log(sum(exp(x))), for `x` whose maximum is 0.
+
+    The powers that are 1 are counted apart, since a sum with them would swallow the small ones.
+    """
+    u, v = argument(0, shifted.dtype), argument(1, shifted.dtype)
+    is_top = call(Fn.EQUAL, u, 0)
+    terms = is_top.cast(u.dtype), select(is_top, 0, call(Fn.EXP, u))
+    sums = [b.apply(Map(term), shifted) for term in terms]
+    if axes:
+        sums = [b.apply(Reduce(Reduction.SUM, axes, keep_dims), x) for x in sums]
+    return b.apply(Map(log1p(u - 1 + v)), *sums)

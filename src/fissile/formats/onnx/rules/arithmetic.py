@@ -12,7 +12,7 @@ from fissile.ir.graph import Value
 from fissile.ir.op import require
 from fissile.ir.types import FLOAT32, FLOAT64, is_native
 from fissile.ops.expression import Expr, Fn, call, select
-from fissile.ops.formulas import floor_remainder
+from fissile.ops.formulas import floor_remainder, log1p
 
 _UNARY = {
     "Abs": Fn.ABS,
@@ -111,13 +111,6 @@ def reciprocal(b: Tracer, x: Value) -> Value:
 @rule("Log1p")
 def log_one_plus(b: Tracer, x: Value) -> Value:
     return b.map(log1p, x)
-
-
-def log1p(x: Expr) -> Expr:
-    """log(1 + x). Near 0, Kahan's quotient cancels the rounding of the sum."""
-    u = x + 1
-    near = select(call(Fn.EQUAL, u, 1), x, call(Fn.LOG, u) * (x / (u - 1)))
-    return select(call(Fn.ABS, x) < 0.5, near, call(Fn.LOG, u))
 
 
 @rule("Expm1")

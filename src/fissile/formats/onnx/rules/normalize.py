@@ -9,7 +9,6 @@ from math import prod
 from fissile.errors import UnsupportedError
 from fissile.formats.onnx.registry import rule
 from fissile.formats.onnx.rules.casts import converted
-from fissile.formats.onnx.rules.reduce import log_of_powers
 from fissile.formats.onnx.tensors import element_type
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
@@ -28,10 +27,7 @@ def softmax(b: Tracer, x: Value, *, axis: int | None = None) -> Value:
 
 @rule("LogSoftmax")
 def log_softmax(b: Tracer, x: Value, *, axis: int | None = None) -> Value:
-    require(x.dtype.kind == "f", "it needs floats")
-    axes = _softmax_axes(b, x, axis)
-    shifted = b.sub(x, b.reduce("max", x, axes))
-    return b.sub(shifted, log_of_powers(b, shifted, axes, keep_dims=True))
+    return b.apply(Softmax(_softmax_axes(b, x, axis), log=True), x)
 
 
 def _softmax_axes(b: Tracer, x: Value, axis: int | None) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from fissile.formats.onnx.registry import rule
-from fissile.formats.onnx.rules.arithmetic import in_floats, log1p
+from fissile.formats.onnx.rules.arithmetic import in_floats
 from fissile.formats.onnx.tracer import Tracer
 from fissile.formats.recipes import accumulated
 from fissile.ir.graph import Value
@@ -17,6 +17,7 @@ from fissile.ops.builder import resolve_axis
 from fissile.ops.elementwise import Map
 from fissile.ops.expression import Fn, argument, call, select
 from fissile.ops.reduce import Reduce, Reduction
+from fissile.ops.softmax import log_of_powers
 
 Fold: TypeAlias = Callable[[Tracer, Value, tuple[int, ...], bool], Value]
 
@@ -49,21 +50,9 @@ def _log_sum_exp(b: Tracer, x: Value, axes: tuple[int, ...], keep_dims: bool) ->
     wide = _as_floats(b, x)
     largest = _fold("max", b, wide, axes, True)
     shift = b.map(lambda m: select(call(Fn.ABS, m) < math.inf, m, 0), largest)
-    logs = log_of_powers(b, b.sub(wide, shift), axes, keep_dims)
+    folded = tuple(sorted({resolve_axis(axis, x.rank) for axis in axes}))
+    logs = log_of_powers(b, b.sub(wide, shift), folded, keep_dims)
     return b.cast(b.add(logs, b.reshape(shift, logs.shape)), x.dtype)
-
-
-def log_of_powers(b: Tracer, shifted: Value, axes: tuple[int, ...], keep_dims: bool) -> Value:
-    """log(sum(exp(x))), for `x` whose maximum is 0.
-
-    The powers that are 1 are counted apart, since a sum with them would swallow the small ones.
-    """
-    is_top = b.map(lambda v: call(Fn.EQUAL, v, 0), shifted)
-    powers = b.map(lambda top, v: select(top, 0, call(Fn.EXP, v)), is_top, shifted)
-    ones = _fold("sum", b, b.cast(is_top, shifted.dtype), axes, keep_dims)
-    return b.map(
-        lambda n, rest: log1p(n - 1 + rest), ones, _fold("sum", b, powers, axes, keep_dims)
-    )
 
 
 @rule("Log")

@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 
 from fissile.ir.size import typical
 from fissile.ir.types import FLOAT32
+from fissile.ops.expression import argument
+from fissile.ops.formulas import log1p
 from fissile.ops.normalize import Normalize
 from fissile.ops.softmax import Softmax
-from fissile.targets.cpu.dsl import Val, known, maximum
+from fissile.targets.cpu.dsl import Val, known, maximum, select
 from fissile.targets.cpu.epilogue import Epilogue
 from fissile.targets.cpu.frame import Frame, Kernel
 from fissile.targets.cpu.functions import maths
+from fissile.targets.cpu.functions.lowering import lower
 from fissile.targets.cpu.machine import Machine
 from fissile.targets.cpu.nests.nest import axes_of, corner, long_axes, unwrapped
 from fissile.targets.cpu.nests.reduction import Reducer, VectorRef, reducers
@@ -94,9 +97,12 @@ class SoftmaxKernel(_Normalizing):
     def _group(self, reducer: Reducer, count: Val) -> None:
         # A NaN need not win here: it spoils the sum.
         tops = reducer.fold(count.like(-math.inf), VectorRef.load, maximum)
+        if self.log:
+            self._logarithms(reducer, count.like(0), lambda ref: ref.load() - tops[ref.group])
+            return
         # The powers wait in the output, unless an operand of the epilogue might lie there.
         along = reducer.folded[0] if reducer.across is None else reducer.across
-        keeps = not self.log and len(reducer.pointers) == 2 and known(along.strides[0], 1)
+        keeps = len(reducer.pointers) == 2 and known(along.strides[0], 1)
         size = along.size if reducer.across is None else None
         is_short = isinstance(size, int) and size <= 2 * reducer.lanes
         keeps = keeps and reducer.pointers[0].dtype == FLOAT32 and not is_short
@@ -108,13 +114,24 @@ class SoftmaxKernel(_Normalizing):
             return value
 
         totals = reducer.total(count.like(0), power, unroll=1)
-        factors = [maths.log(total) if self.log else 1 / total for total in totals]
+        factors = [1 / total for total in totals]
         for ref in reducer.refs():
-            if self.log:
-                value = ref.load() - tops[ref.group] - factors[ref.group]
-            else:
-                value = (ref.load(0) if keeps else power(ref)) * factors[ref.group]
-            ref.finish(self.epilogue, value)
+            ref.finish(self.epilogue, (ref.load(0) if keeps else power(ref)) * factors[ref.group])
+
+    def _logarithms(self, reducer: Reducer, zero: Val, shifted: Callable[[VectorRef], Val]) -> None:
+        """Counts the powers that are 1 apart from the rest, as `log_of_powers` does."""
+
+        def below_one(x: Val) -> Val:
+            return select(x.equals(0), 0.0, maths.exp_nonpositive(x))
+
+        ones = reducer.total(zero, lambda ref: shifted(ref).equals(0).to(FLOAT32))
+        rests = reducer.total(zero, lambda ref: below_one(shifted(ref)), unroll=1)
+        logs = [
+            lower(log1p(argument(0, FLOAT32)), [n - 1 + rest].__getitem__, zero.code, n.lanes)
+            for n, rest in zip(ones, rests, strict=True)
+        ]
+        for ref in reducer.refs():
+            ref.finish(self.epilogue, shifted(ref) - logs[ref.group])
 
 
 @dataclass(frozen=True)
