@@ -36,6 +36,14 @@ def test_detection_heads_write_straight_into_the_output():
     assert kernels(graph) == ["pointwise"] * 2
 
 
+def test_repeats_are_written_straight_into_the_output():
+    b = fissile.Builder()
+    y = b.tanh(b.input("x", (3, 1, 5)))
+    tiled, again = (b.reshape(b.expand(y, (3, n, 5)), (3, 5 * n)) for n in (2, 4))
+    graph = b.build({"tiled": tiled, "joined": b.concat([again, np.ones((1, 20))], 0)})
+    assert kernels(graph).count("copy") == 3
+
+
 def test_a_tensor_that_is_wanted_in_several_places_is_copied():
     b = fissile.Builder()
     x = b.input("x", (2, 5))

@@ -17,7 +17,7 @@ from fissile.ops.cache import Append
 from fissile.ops.control import Result
 from fissile.ops.elementwise import Map
 from fissile.ops.move import Concat
-from fissile.ops.views import Slice
+from fissile.ops.views import Expand, Slice
 from fissile.plan.timeline.join import Join
 from fissile.targets.reference import Reference
 
@@ -89,6 +89,9 @@ def assign_storage(graph: Graph, copies_skips: bool = False) -> Storage:
             node = replace(node, inputs=assigner.assign_parts(node, node.op, copies))
         backward += [node, *copies]
     for node in reversed(backward):
+        if copy := assigner.expansions.get(node):
+            storage.nodes.append(copy)
+            node = replace(node, inputs=(copy.output,))
         if isinstance(node.op, Control):
             storage.nodes += _with_dense_inputs(storage, node)
             continue
@@ -101,6 +104,8 @@ class _BufferAssigner:
 
     def __init__(self, graph: Graph, storage: Storage, copies_skips: bool) -> None:
         self._graph, self._storage, self._copies_skips = graph, storage, copies_skips
+        self.expansions: dict[Node, Node] = {}
+        """The copy that writes an `Expand` out for a view of it, where that view lives."""
         self._positions = {node.output: at for at, node in enumerate(graph.nodes)}
         self._bound_at = {
             symbol: at
@@ -142,6 +147,11 @@ class _BufferAssigner:
             order = parent[0].type.order if parent else ()
             copies.append(copy_of(value, value.type.with_order(order), names, reason))
             value, chain = copies[-1].output, {}
+        elif chain and _is_expanded(source := next(reversed(chain))):
+            view = chain[source][0].producer
+            assert view is not None
+            copy = copy_of(source, source.type, view.names, "a reshape needs its repeats written")
+            self.expansions[view], chain[copy.output] = copy, chain.pop(source)
         self._storage.parents.update(chain)
         if parent is None:
             self._storage._row_major.add(value)
@@ -182,7 +192,13 @@ class _BufferAssigner:
                 return None
             chain[node.inputs[0]] = (value, inverse)
             value, strides = node.inputs[0], found[1]
+            if _is_expanded(value):
+                return chain
         return None
+
+
+def _is_expanded(value: Value) -> bool:
+    return value.producer is not None and isinstance(value.producer.op, Expand)
 
 
 def _same_innermost(wanted: TensorType, strides: tuple[int, ...]) -> bool:
