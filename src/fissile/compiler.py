@@ -26,6 +26,7 @@ from fissile.passes.layout.assign import assign_layouts
 from fissile.passes.narrow import keep_narrow
 from fissile.passes.phases import filters_from_phases
 from fissile.passes.pools import separate_pools
+from fissile.passes.resizes import separate_resizes
 from fissile.passes.rotary import recognize_rotary
 from fissile.passes.simplify import simplify
 from fissile.passes.split import Expressible, split
@@ -76,6 +77,7 @@ def optimise(graph: Graph, options: Options, machine: Machine) -> Graph:
         graph = tie_weights(graph)
     graph = decompose(graph, runs_whole)
     if options.memory is None and is_large_cpu:
+        graph = separate_resizes(graph)
         graph = gate_weights(flatten_columns(separate_pools(filters_from_phases(graph))))
     graph = decompose(sum_narrow_integers(graph), runs_whole)
     graph = fuse(graph, support.takes_epilogue)

@@ -74,3 +74,20 @@ def test_a_resize_with_too_many_taps_is_refused():
 def test_placeholder_size_names_tie_no_sizes_together():
     model = parsed("(float[None,None] x, float[None,1] z) => (float[] y) {y = Add(x, z)}")
     assert [x.shape for x in fissile.read(model, {"x": (1, 5)}).inputs] == [(1, 5), (1, 1)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("devices", ["cpu", "reference"])
+def test_a_log_probability_near_zero_keeps_its_digits(dtype, devices):
+    x = np.array([[0, -20, -21], [-60, 0, -np.inf], [3, 3, -30]], dtype)
+    model, feeds = one_node("LogSoftmax", x)
+    (found,) = fissile.compile(model.SerializeToString(), devices=devices).run(feeds).values()
+    wanted = [-np.exp(-20) - np.exp(-21), -np.exp(-60), -np.log(2)]
+    np.testing.assert_allclose(found.max(1), wanted, rtol=1e-5)
+
+
+def test_sampling_gathers_whole_pixels():
+    image, grid = np.ones((1, 32, 9, 9), F), np.zeros((1, 12, 12, 2), F)
+    model, _ = one_node("GridSample", image, grid, fed=2)
+    steps = fissile.compile(model.SerializeToString()).report.steps
+    assert [step.kernel for step in steps].count("transpose") == 2

@@ -67,6 +67,8 @@ def assert_consistent(graph, demands):
         elif demand is not None:
             for x, want in zip((*node.types, y), (*demand.inputs, demand.output), strict=True):
                 order = y.order if want is None else want.order or tuple(range(x.rank))
+                if want is not None and 0 < want.penalty < np.inf:
+                    continue
                 if want is not None and want.innermost:
                     assert any(1 in (x.shape[axis], x.strides[axis]) for axis in want.innermost)
                 elif want is None or want.penalty:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fissile.ir.graph import Node, Value
 from fissile.ir.op import Control
+from fissile.ir.size import typical
 from fissile.ir.types import channels_last
 from fissile.ops.attention import Attention
 from fissile.ops.blocks import BlockReduce
@@ -13,7 +16,7 @@ from fissile.ops.elementwise import Fused, core_of
 from fissile.ops.integer.resize import IntegerBilinear
 from fissile.ops.integer.sums import RunningSum
 from fissile.ops.matmul import MatMul
-from fissile.ops.move import DepthToSpace, SpaceToDepth
+from fissile.ops.move import DepthToSpace, Gather, SpaceToDepth
 from fissile.ops.narrow import NarrowGather, NarrowMatMul
 from fissile.ops.pool import Pool
 from fissile.ops.recurrent import FEATURES, Recurrent
@@ -23,6 +26,8 @@ from fissile.passes.layout.demand import ANY, Demand, Want
 ALONG_CHANNELS = (Convolution, Pool, Resize, IntegerBilinear, DepthToSpace, SpaceToDepth)
 FEW_CHANNELS = 4
 """Up to this many channels are read or written one by one, so their order does not matter."""
+_BY_ELEMENTS = 4
+"""What it costs, in copies, to gather a table's rows element by element and not by vectors."""
 
 
 def demands(node: Node) -> Demand | None:
@@ -47,13 +52,22 @@ def demands(node: Node) -> Demand | None:
     if isinstance(op, Recurrent):
         inputs = [ANY if x.constant else Want(innermost=(x.rank - 1,)) for x in node.inputs]
         return Demand(tuple(inputs), Want(innermost=(FEATURES,)))
+    if op == Gather(0) and node.inputs[0].rank == 2:
+        table, indices = node.inputs[:2]
+        reads = typical(indices.type.size) / max(typical(table.shape[0]), 1)
+        rows = Want(innermost=(1,), penalty=_BY_ELEMENTS * reads)
+        result = Want(innermost=(indices.rank,), penalty=_BY_ELEMENTS)
+        return Demand((rows, ANY, *[None] * extras), result)
     is_by_pixels = isinstance(op, RunningSum) or (isinstance(op, BlockReduce) and op.is_by_pixels)
     if not (isinstance(op, ALONG_CHANNELS) or is_by_pixels) or node.output.rank < 3:
         return None
     order = channels_last(node.output.rank)
     channels = Want(order, innermost=(1,))
     dense = isinstance(op, Conv) and op.groups == 1 and node.inputs[0].dtype.kind == "f"
-    source = ANY if dense and node.inputs[0].shape[1] <= FEW_CHANNELS else channels
+    source: Want | None = ANY if dense and node.inputs[0].shape[1] <= FEW_CHANNELS else channels
+    if isinstance(op, Resize) and node.inputs[0].dtype.kind == "f":
+        # Vectors may run along a row too, which is slower, but quicker than a transpose.
+        source, channels = None, replace(channels, penalty=0.5)
     weights = [_weights(x) for x in node.inputs[1:arity]]
     few_outputs = isinstance(op, Conv | Resize) and node.output.shape[1] <= FEW_CHANNELS
     if few_outputs or isinstance(op, DepthToSpace):

@@ -15,7 +15,7 @@ from fissile.formats.onnx.registry import MICROSOFT, rule
 from fissile.formats.onnx.tracer import Tracer
 from fissile.ir.graph import Value
 from fissile.ir.op import require
-from fissile.ir.types import INT64
+from fissile.ir.types import INT32
 from fissile.ops.expression import Expr, Fn, call, literal, select
 
 Taps: TypeAlias = list[tuple[Value, Value]]
@@ -36,7 +36,7 @@ def taps_at(
 
     def index(offset: int, v: Expr) -> Expr:
         moved = fold(neighbour(offset, v)) if fold else neighbour(offset, v)
-        return moved.cast(INT64).clip(0, extent - 1)
+        return moved.cast(INT32).clip(0, extent - 1)
 
     def weight(offset: int, v: Expr) -> Expr:
         near = neighbour(offset, v)
@@ -58,6 +58,7 @@ def _corners(b: Tracer, x: Value, image: Value, axes: Sequence[Taps]) -> list[Va
     pixels = b.reshape(b.move_axis(x, 1, -1), (x.shape[0] * prod(x.shape[2:]), x.shape[1]))
 
     def offset(total: Expr, *indices: Expr) -> Expr:
+        total = total.cast(INT32)  # The pixels are one axis, and no axis is longer than that holds.
         for index, extent in zip(indices, x.shape[2:], strict=True):
             total = total * extent + index
         return total

@@ -32,7 +32,7 @@ from fissile.targets.cpu.nests.nest import (
     strips,
     unwrapped,
 )
-from fissile.targets.cpu.nests.sweep import sweep
+from fissile.targets.cpu.nests.sweep import short_axes, sweep
 from fissile.targets.cpu.target import CPU, Context
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
@@ -64,11 +64,17 @@ def gather(context: Context[Gather]) -> Iterator[Offer]:
         picked = range(op.axis, op.axis + context.types[1].rank)
         innermost = long_axes(result)[-1:]
         is_scattered = any(axis in picked for axis in innermost)
+        # Each piece of a row that is cut reads and checks its index again.
+        run = 1 if is_scattered else 32 * context.machine.lanes
+        whole = short_axes([result], run)
         yield Offer(
             "gather",
             GatherKernel(op.axis, followed(op.access(*context.types)), context.epilogue),
             move_cycles(context, context.machine.lanes if is_scattered else 1),
-            granule=(1,) * result.rank,
+            granule=tuple(
+                0 if axis in whole else run if axis in innermost else 1
+                for axis in range(result.rank)
+            ),
             in_place=context.epilogue_operands,
             fault=index_fault(context.types[0].shape[op.axis]),
         )
