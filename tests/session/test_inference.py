@@ -217,6 +217,37 @@ def test_an_output_may_be_bound_over_an_input():
         session.run_with_iobinding(binding)
 
 
+@pytest.mark.parametrize("use", ["address", "update", "dlpack"])
+def test_a_value_that_holds_a_growing_cache_is_dense_and_its_own(use):
+    session = opened(
+        "(float[4,n,64] past, float[4,1,64] new) => (y) {y = Concat<axis=1>(past, new)}"
+    )
+    whole = np.random.default_rng(0).standard_normal((4, 44, 64), "f")
+    values, binding = [fissile.OrtValue.ortvalue_from_numpy(whole[:, :40])], session.io_binding()
+    binding.bind_output("y")
+    for i in range(40, 43):
+        binding.bind_ortvalue_input("past", values[-1])
+        binding.bind_cpu_input("new", whole[:, i : i + 1])
+        session.run_with_iobinding(binding)
+        values += binding.get_outputs()
+    older, past = values[-2:]
+    assert np.shares_memory(older.numpy(), past.numpy())
+    binding.bind_ortvalue_input("past", past)
+    binding.bind_cpu_input("new", -whole[:, 43:])
+    if use == "address":
+        address = binding.get_outputs()[0].data_ptr()
+        binding.bind_input("past", "cpu", 0, np.float32, past.shape(), address)
+        past.numpy()[:] *= -1
+    elif use == "update":
+        past.update_inplace(-whole[:, :43])
+    else:
+        assert np.from_dlpack(past).flags.c_contiguous
+        past.numpy()[:] *= -1
+    session.run_with_iobinding(binding)
+    assert_same(binding.get_outputs()[0].numpy(), -whole)
+    assert_same(older.numpy(), whole[:, :42])
+
+
 def test_what_cannot_be_honoured_is_named():
     for name, use in {
         "SparseTensor.sparse_coo_from_numpy": lambda: fissile.SparseTensor.sparse_coo_from_numpy,

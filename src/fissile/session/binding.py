@@ -25,13 +25,14 @@ class IOBinding:
         takes = (*session.get_inputs(), *session.get_overridable_initializers())
         self._names = {"input": [x.name for x in takes]}
         self._names["output"] = [x.name for x in session.get_outputs()]
-        self._inputs: dict[str, Array] = {}
+        self._inputs: dict[str, Array | OrtValue] = {}
         self._outputs: dict[str, Array | None] = {}
         """None for those that each run allocates."""
-        self._results: dict[str, Array] = {}
+        self._results: dict[str, OrtValue] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array | OrtValue) -> None:
-        self._inputs[self._checked("input", name)] = np.asarray(arr_on_cpu)
+        value = arr_on_cpu if isinstance(arr_on_cpu, OrtValue) else np.asarray(arr_on_cpu)
+        self._inputs[self._checked("input", name)] = value
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue)
@@ -65,7 +66,7 @@ class IOBinding:
         return self._bind_output(name, _array_at(buffer_ptr, shape, element_type))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._bind_output(name, np.asarray(ortvalue))
+        self._bind_output(name, ortvalue._memory())
 
     def _bind_output(self, name: str, array: Array | None) -> None:
         self._outputs[self._checked("output", name)] = array
@@ -81,9 +82,12 @@ class IOBinding:
         """In the order in which they were first bound."""
         values = []
         for name, bound in self._outputs.items():
-            if (array := self._results.get(name, bound)) is None:
+            if name in self._results:
+                values.append(self._results[name])
+            elif bound is not None:
+                values.append(OrtValue(bound))
+            else:
                 raise InvalidArgument(f"the output {name!r} has no value until the model has run")
-            values.append(OrtValue(array))
         return values
 
     def copy_outputs_to_cpu(self) -> list[Array]:
@@ -107,18 +111,19 @@ class IOBinding:
         """`run` takes the outputs' names, the inputs, and the arrays to write into."""
         if not self._outputs:
             raise InvalidArgument("no output is bound")
+        inputs = {name: np.asarray(x) for name, x in self._inputs.items()}
         bound = {name: x for name, x in self._outputs.items() if x is not None}
         # An output that lies over an input, as a state often does, is written after the run.
         late = {
             name: x
             for name, x in bound.items()
-            if any(np.may_share_memory(x, fed) for fed in self._inputs.values())
+            if any(np.may_share_memory(x, fed) for fed in inputs.values())
         }
         spare = {name: np.empty_like(x) for name, x in late.items()}
-        results = run(list(self._outputs), self._inputs, bound | spare)
+        results = run(list(self._outputs), inputs, bound | spare)
         for name, array in late.items():
             array[...] = spare[name]
-        self._results = results | late
+        self._results = {name: OrtValue(x) for name, x in (results | late).items()}
 
 
 SessionIOBinding = IOBinding

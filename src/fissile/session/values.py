@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fissile.ir.types import Array, DType
+from fissile.runtime.caches import prefix_of
 from fissile.session.environment import OrtMemoryInfo
 from fissile.session.errors import InvalidArgument
 from fissile.session.refusals import refuse, refused_method
@@ -102,17 +103,24 @@ class OrtValue:
     def numpy(self) -> Array:
         return self._array
 
+    def _memory(self) -> Array:
+        """The array, for use by address. A cache that grows in place is copied out first, since it
+        is strided and shares its rows with older values."""
+        if prefix_of(self._array) and not self._array.flags.writeable:
+            self._array = self._array.copy()
+        return self._array
+
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.array(self._array, dtype, copy=copy)
 
     def __dlpack__(self, **keywords: Any) -> object:
-        return self._array.__dlpack__(**keywords)
+        return self._memory().__dlpack__(**keywords)
 
     def __dlpack_device__(self) -> object:
         return self._array.__dlpack_device__()
 
     def update_inplace(self, data: Array | OrtValue) -> None:
-        new, old = np.asarray(data), self._array
+        new, old = np.asarray(data), self._memory()
         if (new.size, new.dtype) != (old.size, old.dtype) or not old.flags.writeable:
             raise InvalidArgument(
                 f"update_inplace needs {old.size} elements of {old.dtype}, and a writeable value"
@@ -123,7 +131,7 @@ class OrtValue:
         return list(self._array.shape)
 
     def data_ptr(self) -> int:
-        return address(self._array)
+        return address(self._memory())
 
     def data_type(self) -> str:
         return type_name(self._array.dtype)
