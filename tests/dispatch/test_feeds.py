@@ -70,6 +70,14 @@ def test_wrong_inputs(model, feeds, message):
         model.run(feeds)
 
 
+def test_many_missing_inputs_make_a_short_error():
+    info = TensorInfo(("batch", 3, "length"), X.dtype)
+    wanted = r"\(float32\[batch, 3, length\]\) is missing; missing too: 'past1'.* and 51 more\."
+    with pytest.raises(fissile.InputError, match=wanted) as caught:
+        take_inputs({}, {f"past{i}": info for i in range(60)})
+    assert len(str(caught.value)) < 300
+
+
 def test_memory_mapped_files(model, tmp_path):
     np.save(tmp_path / "x.npy", X)
     out = {"y": np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float32, X.shape)}

@@ -15,6 +15,9 @@ from fissile.formats.source import TensorInfo
 from fissile.ir.types import Array, DType, TensorType, standard_type
 from fissile.runtime.caches import prefix_of
 
+_NAMES_SHOWN = 8
+"""The most that an error lists. A decoder has two inputs and two outputs for each layer."""
+
 
 def take_inputs(feeds: object, declared: Mapping[str, TensorInfo]) -> list[Array]:
     """In the model's order. An array that is already right is not copied."""
@@ -28,7 +31,8 @@ def take_inputs(feeds: object, declared: Mapping[str, TensorInfo]) -> list[Array
         missing = [name for name in declared if name not in feeds]
         unknown = [name for name in feeds if name not in declared]
         faults = [f"there is no input {_names(unknown)}"] * bool(unknown)
-        faults += [f"the input {name!r} ({_text(declared[name])}) is missing" for name in missing]
+        faults += [f"the input {x!r} ({_text(declared[x])}) is missing" for x in missing[:1]]
+        faults += [f"missing too: {_names(missing[1:])}"] * (len(missing) > 1)
         raise InputError(f"{'; '.join(faults)}. The model takes {_names(declared) or 'no inputs'}")
     return [_conform(name, feeds[name], info) for name, info in declared.items()]
 
@@ -132,8 +136,10 @@ def take_outputs(
 
 
 def _names(names: Mapping[str, object] | Sequence[object]) -> str:
-    return ", ".join(map(repr, names))
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(map(repr, list(names)[:_NAMES_SHOWN])) + f" and {more} more" * (more > 0)
 
 
 def _text(info: TensorInfo) -> str:
-    return f"{info.dtype.name}[{'x'.join(map(str, info.shape))}]"
+    between = ", " if any(isinstance(size, str) for size in info.shape) else "x"
+    return f"{info.dtype.name}[{between.join(map(str, info.shape))}]"
