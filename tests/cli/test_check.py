@@ -3,8 +3,9 @@ import pytest
 
 import fissile
 from fissile.cli.compare.difference import difference
-from fissile.cli.compare.oracle import last_rounding
+from fissile.cli.compare.oracle import last_rounding, may_round_input
 from fissile.ops.pool import MaxPool
+from tests.support.onnx_files import one_node
 
 
 @pytest.mark.parametrize("options", [[], ["--split", "w:1,2", "--memory", "min"]])
@@ -26,6 +27,14 @@ def test_the_first_node_that_differs_is_named(cli, monkeypatch):
     monkeypatch.setattr(MaxPool, "evaluate", lambda op, x: sound(op, x) + np.float32(0.01))
     np.save("x.npy", np.ones((1, 4, 8, 8), np.float32))
     assert "differs is 'culprit" in cli("check", "model.onnx", "x.npy", status=1).out
+
+
+@pytest.mark.parametrize("level", [1, 4])
+def test_a_product_that_may_round_its_input_is_known(level):
+    inputs = np.ones((2, 256), "f"), np.ones((256, 8, 16), "uint8"), np.ones(2048, "f")
+    sizes = {"K": 256, "N": 256, "block_size": 32, "accuracy_level": level}
+    model, _ = one_node("MatMulNBits", *inputs, domain="com.microsoft", **sizes)
+    assert any(map(may_round_input, fissile.read(model).nodes)) == (level == 4)
 
 
 def test_a_rounding_on_the_way_is_named():

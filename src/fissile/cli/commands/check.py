@@ -22,7 +22,7 @@ def check(
 ) -> None:
     """Compare the compiled model with the reference, and name the first node that differs."""
     from fissile.cli.compare.difference import differences, say_differences
-    from fissile.cli.compare.oracle import Oracle, last_rounding, run_repeatably
+    from fissile.cli.compare.oracle import Oracle, last_rounding, may_round_input, run_repeatably
     from fissile.cli.files.inputs import given_or_random
 
     source = settings.load(model)
@@ -38,7 +38,10 @@ def check(
         node, difference = culprit
         say(f"the first node that differs is {node.name!r} ({node.op.name}, {node.output.type})")
         say(f"  by {difference}")
-        if (rounding := last_rounding(node)) is not None:
+        if may_round_input(node):
+            say("its accuracy_level of 4 lets it round its input to int8, and the reference")
+            say("  does not round, so a difference is expected")
+        elif (rounding := last_rounding(node)) is not None:
             say(f"{rounding.name!r} makes integers of floats on the way there, so a difference")
             say("  that is allowed before it can have become a whole step")
     raise typer.Exit(1)

@@ -12,11 +12,13 @@ from fissile.cli.settings import Settings
 from fissile.dispatch.dispatcher import Dispatcher
 from fissile.errors import BudgetError
 from fissile.formats.source import Examples, GraphSource, Source, Tracing
+from fissile.ir.constant import Constant
 from fissile.ir.fragment import ancestors
 from fissile.ir.graph import Graph, Node, Value
 from fissile.ir.interpret import interpret
 from fissile.ir.size import Scope
 from fissile.ir.types import Array, initial_state
+from fissile.ops.narrow import Decode
 from fissile.passes.integer.fold import fold_quantization
 
 
@@ -76,6 +78,18 @@ def run_repeatably(model: Dispatcher, feeds: Mapping[str, Array]) -> dict[str, A
     """A new model's first run, with the random numbers that an `Oracle` draws."""
     model.has_entropy = False
     return model.run(feeds)
+
+
+def may_round_input(node: Node) -> bool:
+    """Whether the file lets this product round its input to int8, which the reference does not."""
+
+    def allows(weights: Constant | None) -> bool:
+        if weights is None or (source := weights.source) is None:
+            return False
+        is_decoded = isinstance(source.op, Decode) and source.op.rounds_input
+        return is_decoded or any(map(allows, source.inputs))
+
+    return any(allows(x.constant) for x in node.inputs)
 
 
 def last_rounding(node: Node) -> Node | None:
