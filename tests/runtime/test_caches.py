@@ -1,6 +1,5 @@
 """A cache that is fed back grows in place, and no array that a caller holds ever changes."""
 
-import ctypes
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -172,22 +171,3 @@ def test_group_query_attention_keeps_every_older_cache(missing):
     assert np.shares_memory(keys, history[-2][0]) == (not any(missing))
     for array, copy in history:
         np.testing.assert_array_equal(array, copy)
-
-
-@pytest.mark.parametrize("is_bound", [False, True])
-def test_a_cache_in_an_ort_value_is_dense_at_its_address(is_bound):
-    session = fissile.InferenceSession(parsed(STEP, rows=np.int64([2])).SerializeToString())
-    cache = fissile.OrtValue.ortvalue_from_numpy(rows(range(START)))
-    for length in range(START, START + 3):
-        feeds = {"past": cache, "new": fissile.OrtValue.ortvalue_from_numpy(rows([length]))}
-        if is_bound:
-            binding = session.io_binding()
-            for name, value in feeds.items():
-                binding.bind_ortvalue_input(name, value)
-            binding.bind_output("present")
-            session.run_with_iobinding(binding)
-            (cache,) = binding.get_outputs()
-        else:
-            (cache,) = session.run_with_ort_values(["present"], feeds)
-    stored = ctypes.string_at(cache.data_ptr(), cache.tensor_size_in_bytes())
-    assert np.array_equal(np.frombuffer(stored, "f"), rows(range(START + 3)).ravel())

@@ -91,9 +91,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        names = self._checked(output_names)
-        results = self._compute(names, input_dict_ort_values, {}, run_options)
-        return [OrtValue(results[name]) for name in names]
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -142,7 +140,6 @@ class InferenceSession:
         out: Mapping[str, Array] | None,
         run_options: RunOptions | None,
     ) -> dict[str, Array]:
-        """With any `out`, even an empty one, a cache is dense too, as an `OrtValue` must be."""
         if not (run_options is None or isinstance(run_options, RunOptions)):
             raise InvalidArgument(f"run_options must be fissile.RunOptions, not {run_options!r}")
         cancellation = run_options._cancellation if run_options else None
@@ -150,7 +147,7 @@ class InferenceSession:
         try:
             if direct and names == self._output_names and (results := direct.run(feeds)):
                 return results
-            return self._dispatcher.run(feeds, out, None, names, cancellation)
+            return self._dispatcher.run(feeds, out or None, None, names, cancellation)
         except Error as error:
             raise translated(error) from None
 
