@@ -64,7 +64,7 @@ class Append(Composite):
         return (rows, rows) if kept is None else (rows, rows, (Window(0),))
 
     def strides(self, type: TensorType, room: int) -> tuple[int, ...]:
-        """Those of a row-major tensor whose memory has that much room."""
+        """The strides of a row-major tensor whose memory has room for `room` rows."""
         shape = [maximum(n, room) if a == self.axis else n for a, n in enumerate(type.shape)]
         return TensorType(tuple(shape), type.dtype).strides
 

@@ -52,7 +52,7 @@ class Prefix:
 
 
 def prefix_of(array: Array) -> Prefix | None:
-    """There is one if the array is a cache just as a run returned it."""
+    """The array's `Prefix`, if it is a cache just as a run returned it, and not a view of one."""
     if not isinstance(base := array.base, Prefix):
         return None
     return base if (array.shape, array.strides) == (base.shape, base.buffer.array.strides) else None
@@ -102,6 +102,6 @@ class Caches:
 
 
 def _is_cut_along(prefix: Prefix, axis: int) -> bool:
-    """Another model's output may have grown along another axis."""
+    """Whether `axis` is the one that the prefix grows along. Another model's may differ."""
     whole = prefix.buffer.array.shape
     return prefix.shape == (*whole[:axis], prefix.rows, *whole[axis + 1 :])

@@ -37,7 +37,7 @@ LARGEST_GATHERED = 2**28
 
 class Pass(NamedTuple):
     graph: Graph
-    """Its inputs are the image, and then the totals that it reads."""
+    """The pass's graph. Its inputs are the image, and then the totals that it reads."""
     folds: Folds
     """The last pass has none."""
 
@@ -55,12 +55,12 @@ class _Divider:
         self._tiled = {self._b[graph.inputs[0]]}
         """The new tensors that a tile computes from its part of the image."""
         self._global: dict[Value, Node] = {}
-        """Those that global nodes compute, each with an obstacle that it follows from."""
+        """The tensors that global nodes compute, each with an obstacle that it follows from."""
         self._levels: dict[Value, int] = {}
         """How many passes in tiles must come before each new tensor."""
         self._gathered: dict[Value, Value] = {}
         self._outputs: dict[tuple[int, bool], dict[str, tuple[Value, Partials | None]]] = {}
-        """Those of each pass, by its level and whether it is in tiles."""
+        """The outputs of each pass, by its level and whether it is in tiles."""
 
     def passes(self) -> list[Pass]:
         b, graph = self._b, self._graph

@@ -146,7 +146,7 @@ class Windows:
         }
 
     def _shrink(self, left_out: tuple[int, ...]) -> Tiler | None:
-        """None if the pass has no such size, as when it has a constant of the image's."""
+        """The pass with these steps left out, or None if a constant or an op fixes its size."""
         extents = self._extents(left_out)
         if any(extent < 1 for extent in extents.values()):
             return None

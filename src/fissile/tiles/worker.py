@@ -94,7 +94,7 @@ class PassRunner:
         return self._own_plan(tile, bool(parts)).executable.run(inputs)
 
     def _run_window(self, window: Window, inputs: Sequence[Array]) -> dict[str, Array] | None:
-        """None if the shared plan does not serve a window of this size."""
+        """The tile's results from the shared plan, or None if that refuses the window's size."""
         with self._planning:
             plan, folds = self._shared_plan, self._job.folds
         feeds = [*window.feeds(inputs), *masks(window.graph, folds, window.wanted)]
@@ -108,7 +108,7 @@ class PassRunner:
 
     @cached_property
     def _shared_plan(self) -> CompiledPlan | None:
-        """None if a window needs more than the budget, which a tile may still fit."""
+        """The plan for all windows, or None if it exceeds the budget, which a tile may yet fit."""
         windows, folds = self._windows, self._job.folds
         with suppress(BudgetError, ModelError):
             return self._compile(
@@ -147,7 +147,7 @@ def _serves(executable: Executable, feeds: Sequence[Array]) -> bool:
 
 @lru_cache(KEPT_MODELS)
 def _runners(model: str) -> dict[TileJob, PassRunner]:
-    """Those that this process has made for the passes of a model."""
+    """The runners that this process has made for the passes of a model."""
     return {}
 
 

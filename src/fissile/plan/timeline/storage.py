@@ -42,7 +42,7 @@ class Storage:
     parents: dict[Value, tuple[Value, View]] = field(default_factory=dict)
     _row_major: set[Value] = field(default_factory=set)
     _strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)
-    """Those of the caller's tensors that have room to grow, and so are not dense."""
+    """The strides of the caller's tensors that have room to grow, and so are not dense."""
 
     def path(self, value: Value) -> tuple[Value, list[tuple[TensorType, View]]]:
         """The root, and the views that lead from it to `value`, each with its input's type."""

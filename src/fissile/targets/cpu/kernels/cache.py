@@ -59,7 +59,7 @@ class AppendKernel(Kernel):
                 self._write(frame, at, None, kept + added, length - kept - added)
 
     def _kept(self, frame: Frame, entry: Int, is_apart: Bool) -> Int:
-        """An entry's count of old rows. In place, a count under all would write over the input."""
+        """An entry's count of old rows. In place it must keep all, or the input would change."""
         code, count = frame.code, frame.input(_KEPT).at(entry).load().to(INT64)
         old, added = (frame.input(i).shape[self.axis] for i in (_PAST, _NEW))
         most = minimum(old, frame.output.shape[self.axis] - added)

@@ -192,7 +192,7 @@ class Winograd(Kernel):
 
     @property
     def terms(self) -> int:
-        """Those of a sum at one position."""
+        """How many products are summed at one position."""
         return self.planes.size * self.pieces * self.depth
 
     @property

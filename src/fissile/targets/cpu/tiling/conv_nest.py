@@ -74,7 +74,7 @@ class ConvNest:
     """Whether one panel serves all the pixels before the next is read, or the reverse."""
     prefetches_panels: bool = False
     lengths: tuple[int, ...] = ()
-    """Those of the runs, where `joined_rows` has joined a number of rows that is not known."""
+    """The possible run lengths, if `joined_rows` joined a count of rows known only at run time."""
 
     @property
     def padded_channels(self) -> int:
@@ -92,7 +92,7 @@ class ConvNest:
         return self.planes.size * self.rows.size
 
     def window_rows(self, frame: Frame, n: Int, y: Int) -> Iterator[tuple[Int, WindowRow]]:
-        """Loops over those that lie inside. Yields each after its number."""
+        """Loops over the window's rows that are not padding. Yields each after its number."""
         for plane_tap, row_tap, row in window_rows(frame, self.planes, self.rows, n, y):
             yield row_tap + plane_tap * self.rows.size, row
 

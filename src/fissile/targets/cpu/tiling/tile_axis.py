@@ -34,7 +34,7 @@ class TileAxis:
 
     @property
     def taps(self) -> int:
-        """Those of one piece."""
+        """How many taps one piece has."""
         return TAPS if self.size > 1 else 1
 
     @property

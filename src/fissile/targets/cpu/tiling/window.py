@@ -333,7 +333,7 @@ def as_planes(frame: Frame, arity: int) -> Iterator[Frame]:
 
 
 def image_axes(rank: int) -> Axes:
-    """Those of a volume are `VOLUME`. Further spatial axes come first, and have no role."""
+    """The roles of an image's axes. Spatial axes before a volume's three have no role."""
     if rank > 4:
         return Axes(batch=rank - 2, rows=rank - 3, columns=rank - 1, channels=1)
     return Axes(0, 2 if rank == 4 else None, rank - 1, 1)
