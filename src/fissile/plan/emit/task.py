@@ -318,7 +318,7 @@ class _Task:
         It starts a block early, because a fault also maps the pages before its own.
         """
         code, file = self._code, self._list(CallField.CALLER)[window[WindowField.FILE]]
-        start = maximum(start // BLOCK_BYTES - 1, 0) * BLOCK_BYTES
+        start = maximum(start - BLOCK_BYTES, 0) // BLOCK_BYTES * BLOCK_BYTES
         length = minimum(end, window[WindowField.FILE_BYTES]) - start
         with code.when(length > 0):
             madvise = code.pointer(self._call[CallField.MADVISE], UINT8)
