@@ -12,6 +12,9 @@ from fissile.formats.onnx.write import to_onnx
 from fissile.ir.interpret import interpret
 from fissile.ops.expression import Fn, call
 from fissile.ops.normalize import Normalize
+from fissile.runtime.cache import Cache
+from fissile.targets.opencl.tuning import group_sizes
+from fissile.targets.opencl.writer import Family
 from fissile.targets.work import PREFETCHED
 from tests.support.answers import assert_same_outputs
 from tests.support.devices import opencl_device, targets_of
@@ -31,6 +34,8 @@ def buffers(device, monkeypatch):
     """The size of each buffer that is made from here on, without those of weights."""
     sizes, allocate, wrap = [], device.allocate, device.wrap
     fissile.compile(network(), devices=["opencl"], threads=1).run(feeds_for(network()))
+    for family in Family:  # Timing these takes a buffer of its own, once for each device.
+        group_sizes(device, family, Cache.default())
     monkeypatch.setattr(device, "allocate", lambda n: sizes.append(n) or allocate(n))
     monkeypatch.setattr(device, "wrap", lambda x: sizes.append(x.nbytes) or wrap(x))
     return sizes
