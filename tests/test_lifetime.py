@@ -71,7 +71,7 @@ def test_dropped_models_leave_no_code_memory_or_threads():
         model = fissile.compile(network(), threads=2)
         model.run(X)
         engine = dispatcher_of(model).engine
-        held += map(weakref.ref, (model, engine.loader, engine._idle[0].arena))
+        held += map(weakref.ref, (model, engine.loader, engine.idle[0].arena))
     del model, engine
     gc.collect()
     for thread in set(threading.enumerate()) - before:

@@ -51,3 +51,15 @@ def test_a_kernel_s_refusal_is_raised_and_forgotten(model):
     with pytest.raises(fissile.InputError):
         run({"x": X, "rows": np.array([0, 3])})
     np.testing.assert_array_equal(run({"x": X, "rows": ROWS})["rows taken"], TABLE[ROWS])
+
+
+def test_calls_that_take_turns_on_one_workspace_each_get_their_own_program():
+    b = fissile.Builder()
+    x = b.input("x", (3,))
+    model = fissile.compile(b.build({"twice": b.add(x, x), "square": b.mul(x, x)}), threads=1)
+    feeds = {"x": np.float32([1, 3, 4])}
+    for _ in range(2):
+        assert dispatcher_of(model).run(feeds, wanted=["square"])["square"].tolist() == [1, 9, 16]
+        dispatcher_of(model).run(feeds)
+        for _ in range(2):
+            assert dispatcher_of(model).direct.run(feeds)["twice"].tolist() == [2, 6, 8]

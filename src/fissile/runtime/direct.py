@@ -8,12 +8,12 @@ before anything has run, and the general path converts it or says what is wrong 
 from __future__ import annotations
 
 from ctypes import addressof
-from struct import Struct
+from os import getpid
 
 from numpy import empty, ndarray
 
 from fissile.ir.types import Array
-from fissile.runtime.engine import Engine
+from fissile.runtime.engine import Engine, Workspace
 from fissile.runtime.native import NativeCode
 from fissile.system import first_byte
 
@@ -22,35 +22,51 @@ class DirectCall:
     """Runs a short program of one segment with fixed sizes. Several threads may call it at once."""
 
     def __init__(self, native: NativeCode, engine: Engine) -> None:
-        image = native.image
-        self._native, self._engine, self._arena_bytes = native, engine, image.arena_bytes
-        self._inputs = [(n, x.shape, x.dtype, x.dtype.alignment) for n, x in image.inputs.items()]
-        self._outputs = [(name, y.shape, y.dtype) for name, y in image.outputs.items()]
-        self._write = Struct(f"{len(self._inputs) + len(self._outputs)}Q").pack_into
+        self._native, self._engine, self._idle = native, engine, engine.idle
+        inputs, outputs = native.image.inputs.items(), native.image.outputs.items()
+        self._inputs = [
+            (i, n, x.shape, x.dtype, x.dtype.alignment) for i, (n, x) in enumerate(inputs)
+        ]
+        self._outputs = [(i, n, y.shape, y.dtype) for i, (n, y) in enumerate(outputs, len(inputs))]
+        self._mark = object()
 
     def run(self, feeds: object) -> dict[str, Array] | None:
         if type(feeds) is not dict or len(feeds) != len(self._inputs):
             return None
-        # The list keeps each input alive, even if another thread changes `feeds`.
-        tensors, addresses, results = [], [], {}
         try:
-            for name, shape, dtype, alignment in self._inputs:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self._prepared()
+        if workspace.prepared is not self._mark or workspace.process != getpid():
+            self._idle.append(workspace)
+            workspace = self._prepared()
+        # The copy keeps each input alive, even if another thread changes `feeds`.
+        feeds, addresses, results = feeds.copy(), workspace.callers, {}
+        try:
+            for at, name, shape, dtype, alignment in self._inputs:
                 x = feeds[name]
                 if type(x) is not ndarray or x.shape != shape or x.dtype != dtype:
-                    return None
-                if (start := addressof(first_byte(x))) % alignment:
-                    return None
-                tensors.append(x)
-                addresses.append(start)
-            for name, shape, dtype in self._outputs:
+                    raise TypeError
+                addresses[at] = start = addressof(first_byte(x))
+                if start % alignment:
+                    raise ValueError
+            for at, name, shape, dtype in self._outputs:
                 results[name] = y = empty(shape, dtype)
-                addresses.append(addressof(first_byte(y)))
+                addresses[at] = addressof(first_byte(y))
         except (KeyError, TypeError, ValueError, MemoryError):
+            self._idle.append(workspace)
             return None
-        workspace = self._engine.borrow()
-        workspace.reserve(self._arena_bytes, len(addresses))
-        self._write(workspace.callers, 0, *addresses)
-        self._native.run_whole(workspace)
+        if self._native.entry(workspace.address):
+            workspace.prepared = None
+            self._native.finish(workspace, self._native.words, (), None)
         # After an exception the workspace is dropped, in case anything still runs in it.
-        self._engine.release(workspace)
+        self._idle.append(workspace)
         return results
+
+    def _prepared(self) -> Workspace:
+        """A workspace whose call record lacks only the addresses of the tensors."""
+        native, workspace = self._native, self._engine.borrow()
+        workspace.reserve(native.image.arena_bytes, len(self._inputs) + len(self._outputs))
+        native.begin(workspace, native.words, 0)
+        workspace.prepared = self._mark
+        return workspace

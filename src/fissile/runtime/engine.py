@@ -43,6 +43,8 @@ class Workspace:
         """For each program with symbols: its table, and the sizes that it is bound to."""
         self.is_cancelled = False
         """Whether another thread has asked for its run to end."""
+        self.prepared: object = None
+        """The mark of the `DirectCall` that its call record is still filled in for, if any."""
         self._renew_call(0)
 
     @cached_property
@@ -91,7 +93,7 @@ class Engine:
         machine = checked(machine, self.cache)
         self.machine, self.threads = machine, threads
         self.loader = Loader(machine, self.cache)
-        self._idle: list[Workspace] = [self._new_workspace()]
+        self.idle: list[Workspace] = [self._new_workspace()]
 
     @cached_property
     def weights(self) -> WeightStore:
@@ -106,10 +108,11 @@ class Engine:
         """An idle workspace, or a new one. The caller returns it with `release`."""
         while True:
             try:
-                workspace = self._idle.pop()
+                workspace = self.idle.pop()
             except IndexError:
                 return self._new_workspace()
             if workspace.process == os.getpid():  # a forked child has none of its parent's threads
+                workspace.prepared = None
                 return workspace
 
     @contextmanager
@@ -124,4 +127,4 @@ class Engine:
         self.release(workspace)
 
     def release(self, workspace: Workspace) -> None:
-        self._idle.append(workspace)
+        self.idle.append(workspace)

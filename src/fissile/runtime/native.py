@@ -47,7 +47,7 @@ class NativeCode:
         self.host_calls: dict[int, HostCall] = {}
         """By the position of the instruction that asks for each."""
         entry = self._loader.load_builtin("fissile.plan.emit.driver", "run_function")
-        self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(entry)
+        self.entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(entry)
         self._found = [slot for slot in image.slots if slot.is_data]
         self._found_places = np.array([slot.position for slot in self._found], np.intp)
         self.reads_data = bool(self._found)
@@ -84,7 +84,7 @@ class NativeCode:
                 words[position] = value
             call = workspace.call
             call[_TABLE], call[_START], call[_STATUS] = address(words), image.entry, 0
-            if status := self._entry(workspace.address):
+            if status := self.entry(workspace.address):
                 raise Halted(status)
             workspace.tables[self] = words, key
         return words
@@ -94,7 +94,7 @@ class NativeCode:
         found = {slot.name: int(words[slot.position]) for slot in self._found}
         return {name: value for name, value in found.items() if value != _UNSET}
 
-    def _begin(self, workspace: Workspace, words: Array, segment: int) -> None:
+    def begin(self, workspace: Workspace, words: Array, segment: int) -> None:
         call = workspace.call
         call[_SETTINGS] = self.settings
         call[_START] = self.image.starts[segment]
@@ -111,15 +111,9 @@ class NativeCode:
         tensors: Sequence[Array],
         is_long: bool,
     ) -> None:
-        self._begin(workspace, words, segment)
-        if is_long or self._entry(workspace.address):
-            self._finish(workspace, words, tensors, (self, words, tensors) if is_long else None)
-
-    def run_whole(self, workspace: Workspace) -> None:
-        """As `run`, for a short program of one segment, with no symbols and no host calls."""
-        workspace.call[_SETTINGS] = self.settings
-        if self._entry(workspace.address):
-            self._finish(workspace, self.words, (), None)
+        self.begin(workspace, words, segment)
+        if is_long or self.entry(workspace.address):
+            self.finish(workspace, words, tensors, (self, words, tensors) if is_long else None)
 
     def run_counting(
         self,
@@ -132,13 +126,13 @@ class NativeCode:
         poll: Callable[[], None],
     ) -> None:
         """As `run`, with `CallField.PROFILE` in `counters`. A long run calls `poll` at times."""
-        self._begin(workspace, words, segment)
+        self.begin(workspace, words, segment)
         workspace.call[CallField.TASK] = self._task(profiled=True)
         workspace.call[CallField.PROFILE] = address(counters)
         held = (self, words, tensors, counters) if is_long else None
-        self._finish(workspace, words, tensors, held, poll)
+        self.finish(workspace, words, tensors, held, poll)
 
-    def _finish(
+    def finish(
         self,
         workspace: Workspace,
         words: Array,
@@ -163,7 +157,7 @@ class NativeCode:
                 if workspace.is_cancelled:
                     raise Cancelled
             if held is None:
-                self._entry(workspace.address)
+                self.entry(workspace.address)
             else:
                 self._run_aside(workspace, held, poll)
             if not call[_STATUS]:
@@ -174,7 +168,7 @@ class NativeCode:
         finished = threading.Event()
 
         def work(held: object) -> None:
-            self._entry(workspace.address)
+            self.entry(workspace.address)
             finished.set()
 
         thread = threading.Thread(target=work, args=(held,), name="fissile-run")
@@ -182,7 +176,7 @@ class NativeCode:
             try:
                 thread.start()
             except RuntimeError:  # the system has no thread to give
-                self._entry(workspace.address)
+                self.entry(workspace.address)
                 return
             while not finished.wait(0.1):
                 poll()

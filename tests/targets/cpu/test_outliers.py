@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fissile.ops.conv import Conv
-from fissile.targets.cpu.kernels import winograd
 from fissile.targets.cpu.machine import host
+from fissile.targets.cpu.tiling import winograd_tiles
 from tests.support.answers import assert_same
 from tests.support.kernel_examples import with_epilogue
 from tests.support.kernels import Call, check_offers, node_of, offers_of, runnable_machines
@@ -109,7 +109,7 @@ def test_ordinary_images_have_no_outliers(monkeypatch):
     def give_up(source, *_):
         source.frame.code.leave(1)
 
-    monkeypatch.setattr(winograd, "convolve_directly", give_up)
+    monkeypatch.setattr(winograd_tiles, "convolve_directly", give_up)
     kernel = kernel_of("F(4,3)", replace(host(), l1=host().l1 + 64))  # a machine of its own
     rng = np.random.default_rng(2)
     for scale in (1e-12, 1, 100, 1e12):
