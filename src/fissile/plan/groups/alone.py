@@ -123,6 +123,10 @@ def _task_sizes(
         step = steps_for(extents[role], parts // batches, scheduled.granule(offer, role))
         steps[role] = min(step, extents[role])
         found.append(tuple(steps))
+    # A few items that the threads cannot share evenly, such as three heads, may be all there is.
+    found.append(
+        (steps_for(extents[BATCH], threads, scheduled.granule(offer, BATCH)), *extents[1:])
+    )
     return list(dict.fromkeys(found))
 
 
