@@ -42,8 +42,9 @@ from fissile.targets.registry import kernel
 
 _QUERIES, _KEYS, _VALUES, _FIRST_MASK = range(4)
 _FEW_QUERIES = 8
-_KEYS_TOGETHER = 4
-"""How many keys that are read in place share each load of a query."""
+_STREAMS = 4
+"""Keys and values that are read in place come from memory, which a processor fetches quickest as
+several sequences side by side. So many keys then also share each load of a query."""
 
 
 @kernel(CPU, Attention)
@@ -138,7 +139,9 @@ class BlockedAttention(Kernel):
         for parts in _columns(code, Range(0, frame.output.shape[-1]), tile):
             for rows in row_tiles(code, count, tile.pixels):
                 lines = [scores.line(row) for row in rows]
-                sums = _product(tile, lines, 1, scores.keys, parts, memory.value_vector)
+                sums = _product(
+                    tile, lines, 1, scores.keys, parts, memory.value_vector, memory.streams
+                )
                 for i, (row, totals) in enumerate(zip(rows, sums, strict=True)):
                     # An epilogue may overwrite its operand, so a repeated row is stored once.
                     with code.when(rows[0] + i < count if isinstance(count, Val) else True):
@@ -157,6 +160,11 @@ class _Memory(ABC):
         self._depth, self.count = keys.shape
         self.spare = scratch
         """The scratch that it does not use."""
+
+    @property
+    def streams(self) -> int:
+        """How many sequences the keys are read in."""
+        return 1
 
     @abstractmethod
     def score(self, tile: RegisterTile, queries: TensorView, scores: ScoreBlock) -> None:
@@ -205,17 +213,24 @@ class _Packed(_Memory):
 class _InPlace(_Memory):
     """Reads both matrices where they lie. A score is a dot product along the vectors' lanes."""
 
+    @property
+    def streams(self) -> int:
+        return min(_STREAMS, self._lanes)
+
     def score(self, tile: RegisterTile, queries: TensorView, scores: ScoreBlock) -> None:
-        code, together = self._code, min(_KEYS_TOGETHER, self._lanes)
+        code, together = self._code, self.streams
         most_rows = max((code.machine.registers - 1) // (together + 1), 1)
-        for first in code.loop(*scores.keys, together):
-            keys = [self._keys.at(0, minimum(first + i, self.count - 1)) for i in range(together)]
+        (start, stop), apart = scores.keys, ceil_div(scores.keys.size, together)
+        for first in code.loop(start, start + apart):
+            places = [minimum(first + i * apart, stop - 1) for i in range(together)]
+            keys = [self._keys.at(0, at) for at in places]
             for rows in row_tiles(code, scores.count, most_rows):
                 sums = self._dot_products(
                     [queries.at(row, 0) for row in rows], queries.strides[1], keys
                 )
-                for row, vectors in zip(rows, sums, strict=True):
-                    (scores.line(row) + first).store(_lane_sums(vectors))
+                for row, totals in zip(rows, map(_lane_sums, sums), strict=True):
+                    for i, at in enumerate(places):
+                        (scores.line(row) + at).store(totals.lane(i))
 
     def _dot_products(
         self, queries: Sequence[Pointer], stride: Int, keys: Sequence[Pointer]
@@ -258,13 +273,21 @@ def _product(
     steps: Range,
     parts: Sequence[VectorSpan],
     load: Callable[[Int, VectorSpan], Val],
+    streams: int = 1,
 ) -> list[list[Val]]:
     """The sums of one tile. `load` gives a vector of the right operand at a step."""
     sums = Accumulators.of(rows[0].code, tile, len(rows), len(parts) * tile.lanes)
-    for index in sums.loop(steps.size, unroll=0):
-        step = steps.start + index
+    each = steps.size // streams
+
+    def add(step: Int) -> None:
         vectors = [load(step, part) for part in parts]
         sums.step(one_each(row + times(step, stride) for row in rows), [vectors])
+
+    for index in sums.loop(each, rows=streams, unroll=0):
+        for i in range(streams):
+            add(steps.start + index + i * each)
+    for step in rows[0].code.loop(steps.start + each * streams, steps.stop) if streams > 1 else ():
+        add(step)
     return [sums.results(i) for i in range(len(rows))]
 
 
