@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import prod
+from math import lcm, prod
 from typing import cast
 
 from fissile.arithmetic import ceil_div
@@ -16,7 +16,7 @@ from fissile.targets.cpu.tiling.prefetch import L1, L2
 from fissile.targets.cpu.tiling.tile import InnerAxis, choose_tile
 from fissile.targets.cpu.tiling.tile_axis import TAPS, TileAxis
 from fissile.targets.cpu.tiling.window import Planes, image_axes, window_axes
-from fissile.targets.cpu.tiling.winograd_tiles import Winograd, kept_planes, plane_slots
+from fissile.targets.cpu.tiling.winograd_tiles import Winograd, kept_planes, plane_slots, run_length
 from fissile.targets.offer import Offer
 from fissile.targets.registry import kernel
 
@@ -91,12 +91,14 @@ def _offer(context: Context[Conv], axes: tuple[TileAxis, TileAxis], share: float
     held = plane_slots(planes, stack) * pieces * depth + stack * 2 * lanes
     room = int(machine.l2 * share) // (4 * positions * held)
     most, summed = 12 if resident else max(room, 8), InnerAxis(terms, adjacent=depth)
-    if context.fixed and (tile_count <= 4 * most or not resident):
+    if context.fixed and tile_count <= (4 if resident else 16) * most:
         chunk = ceil_div(tile_count, ceil_div(tile_count, most))
         tile = choose_tile(machine, filters, chunk, depth=summed)
     else:
         tile = choose_tile(machine, filters, None, depth=summed)
-        chunk = max(round(most / tile.pixels), 1) * tile.pixels
+        both = lcm(tile.pixels, run_length(tile, filters % tile.channels or tile.channels))
+        multiple = both if 2 * both <= most else tile.pixels
+        chunk = max(round(most / multiple), 1) * multiple
     tile = replace(tile, stored=context.weight_type).summing(terms)
     fits_l1 = chunk > tile.pixels and 4 * terms * tile.channels <= machine.l1 // 3
     level = L2 if not resident else L1 if fits_l1 else None

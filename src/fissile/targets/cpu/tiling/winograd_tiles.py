@@ -49,6 +49,12 @@ def plane_slots(planes: WindowAxis, stack: int) -> int:
     return planes.size + (stack - 1) * planes.stride
 
 
+def run_length(tile: RegisterTile, channels: int) -> int:
+    """The Winograd tiles of one register tile. A narrow last panel takes more, for as many sums."""
+    vectors = ceil_div(channels, tile.vector_channels)
+    return min(tile.pixels * tile.vectors // vectors, max(tile.pixels, 6))
+
+
 @dataclass(frozen=True)
 class Winograd(Kernel):
     """Computes Winograd tiles, which are the pixels of the register `tile`.
@@ -278,6 +284,7 @@ class Winograd(Kernel):
         # Pieces that fill whole vectors follow one another with no gap.
         lines = 1 if self.line == self.depth else self.pieces
         steps, transformed = self.pieces // lines * self.depth // k_lanes, frame.scratch.to(FLOAT32)
+        longest = run_length(self.tile, channels)
         for position in code.loop(self.positions):
             panel = self._panel(frame, first, width, position)
             tiles = ceil_div(count if self.prefetch_level == L2 else self.chunk, self.tile.pixels)
@@ -286,7 +293,7 @@ class Winograd(Kernel):
                 size, rows = width * k_lanes, self.terms // k_lanes
                 prefetchers = [Prefetcher.of_next_panel(panel, size, rows, tiles * stacked, level)]
             for z in code.loop(stacked):
-                for index, length in runs(code, Range(0, count), self.tile.pixels):
+                for index, length in runs(code, Range(0, count), longest):
                     sums = Accumulators.of(code, self.tile, length, channels)
                     offset = index * self.input_pitch + position * (self.pieces * self.line)
                     for tap, plane in source.planes_of(front + z):
