@@ -98,7 +98,7 @@ def _offer(context: Context[Conv], axes: tuple[TileAxis, TileAxis], share: float
         tile = choose_tile(machine, filters, None, depth=summed)
         both = lcm(tile.pixels, run_length(tile, filters % tile.channels or tile.channels))
         multiple = both if 2 * both <= most else tile.pixels
-        chunk = max(round(most / multiple), 1) * multiple
+        chunk = max(round(most / multiple) if resident else most // multiple, 1) * multiple
     tile = replace(tile, stored=context.weight_type).summing(terms)
     fits_l1 = chunk > tile.pixels and 4 * terms * tile.channels <= machine.l1 // 3
     level = L2 if not resident else L1 if fits_l1 else None
