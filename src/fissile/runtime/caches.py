@@ -24,10 +24,10 @@ _GROWTH, _FIRST_ROWS = 2, 256
 
 
 class _Buffer:
-    """The memory that the prefixes of one cache share. It has `room` rows."""
+    """The memory that the prefixes of one cache share."""
 
-    def __init__(self, array: Array, room: int) -> None:
-        self.array, self.room, self.address = array, room, array.ctypes.data
+    def __init__(self, array: Array) -> None:
+        self.array, self.address = array, array.ctypes.data
         self.lengths: list[int] = []
         """The rows of each prefix that exists, in ascending order."""
         self.lock = threading.Lock()
@@ -92,12 +92,13 @@ class Caches:
         if past is None and (prod(shape) * dtype.itemsize < _SMALLEST or dtype.isbuiltin != 1):
             return (array := new(name, shape, dtype)), array
         room = max(self.rooms[growth.output_room], rows)
-        if past is not None and (buffer := past.buffer).room == room and rows > past.rows:
+        if past is not None and past.buffer.array.shape[axis] == room and rows > past.rows:
+            buffer = past.buffer
             with buffer.lock:
                 if buffer.lengths[-1] == past.rows:
                     self.is_shared = True
                     return np.asarray(Prefix(buffer, shape, rows, True)), buffer.array
-        buffer = _Buffer(new(name, (*shape[:axis], room, *shape[axis + 1 :]), dtype), room)
+        buffer = _Buffer(new(name, (*shape[:axis], room, *shape[axis + 1 :]), dtype))
         return np.asarray(Prefix(buffer, shape, rows, room > rows)), buffer.array
 
 

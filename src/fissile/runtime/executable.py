@@ -190,7 +190,7 @@ class Executable:
     ) -> dict[str, Array]:
         caches = Caches(self.image.growths, inputs, shares_caches and out is None)
         try:
-            return self._run_growing(inputs, caches, out, profiler, cancellation)
+            return self._run_until_it_fits(inputs, caches, out, profiler, cancellation)
         except InputError:
             if not caches.is_shared:
                 raise
@@ -199,7 +199,7 @@ class Executable:
         self._shares_caches = False
         return results
 
-    def _run_growing(
+    def _run_until_it_fits(
         self,
         inputs: Sequence[Array],
         caches: Caches,
@@ -255,10 +255,9 @@ class Executable:
         if list(map(len, shapes)) != self._ranks:
             raise GuardFailure({})
         capacities = {at: self._capacity(slot) for at, slot in self._bounded.items()}
+        capacities.update(rooms)
         try:
-            return self.native.bind(
-                workspace, [n for x in shapes for n in x], capacities | dict(rooms)
-            )
+            return self.native.bind(workspace, [n for x in shapes for n in x], capacities)
         except Halted:
             raise GuardFailure({}) from None
 

@@ -99,6 +99,11 @@ class Machine:
         return self.has("avx512bw")
 
     @property
+    def converts_float16(self) -> bool:
+        """Whether it has instructions that convert between float16 and float32."""
+        return self.is_arm64 or self.has("f16c")
+
+    @property
     def has_quick_bf16(self) -> bool:
         """Whether `vdpbf16ps` outruns float32, as on AMD's processors, which alone have SSE4a."""
         return self.has("avx512bf16") and self.has("sse4a") and self.lanes == 16

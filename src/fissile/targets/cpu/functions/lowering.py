@@ -209,7 +209,6 @@ def _is_round_trip(node: Expr) -> bool:
 
 def _steps(body: Expr, machine: Machine) -> list[Expr]:
     """The nodes to lower. A round trip or a store through a type that the machine lacks is one."""
-    has_float16 = machine.is_arm64 or machine.has("f16c")
     needed = {body}
     for node in reversed(list(body.walk())):
         if node in needed and (store := SoftStore.match(node, machine)):
@@ -218,7 +217,7 @@ def _steps(body: Expr, machine: Machine) -> list[Expr]:
             needed.update(found.operands)
         elif node in needed:
             is_soft = _is_round_trip(node) and not (
-                has_float16 and node.operands[0].dtype == FLOAT16
+                machine.converts_float16 and node.operands[0].dtype == FLOAT16
             )
             needed.update(node.operands[0].operands if is_soft else node.operands)
     return [node for node in body.walk() if node in needed]

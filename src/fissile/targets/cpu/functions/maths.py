@@ -158,6 +158,14 @@ def exp(x: Val) -> Val:
     return _scaled(_horner(rest, polynomial(math.exp, -LN2 / 2, LN2 / 2, 5)), n)
 
 
+def _power_and_rest(x: Val, scale: float) -> tuple[Val, Val]:
+    """2**n and x * scale - n, for the nearest whole n. The power is 0 at -127, infinite at 128."""
+    bias = _WHOLE + 127
+    biased = multiply_add(x, scale, bias)
+    rest = multiply_add(x, scale, bias - biased)
+    return (biased.bits_as(INT32) << 23).bits_as(FLOAT32), rest
+
+
 def _quick_exp2(t: Val, degree: int) -> Val:
     """2**t, for any t with AVX-512, and otherwise from -126 to 128."""
     if _has_avx512(t):
@@ -174,11 +182,8 @@ def exp_nonpositive(x: Val) -> Val:
     if _has_avx512(x):
         t = x * LOG2E
         return select(t < -126, 0.0, _quick_exp2(maximum(t, -126.0), 5))
-    # At the limit, all the bits of the power of two are 0.
-    x, bias = maximum(x, -127 * LN2), _WHOLE + 127
-    biased = multiply_add(x, LOG2E, bias)
-    near = _horner(multiply_add(x, LOG2E, bias - biased), polynomial(_exp2, -0.5, 0.5, 5))
-    return near * (biased.bits_as(INT32) << 23).bits_as(FLOAT32)
+    power, rest = _power_and_rest(maximum(x, -127 * LN2), LOG2E)
+    return _horner(rest, polynomial(_exp2, -0.5, 0.5, 5)) * power
 
 
 def sigmoid(x: Val) -> Val:
@@ -189,10 +194,8 @@ def times_sigmoid(factor: Val, x: Val) -> Val:
     """factor * sigmoid(x), as in SiLU and in gates. The factor is the numerator of its division."""
     if not _has_avx512(x):
         # At the lower limit the power of two is an infinity.
-        x, bias = minimum(maximum(x, -88.5), 44.0), _WHOLE + 127
-        biased = multiply_add(x, -LOG2E, bias)
-        near = _horner(multiply_add(x, -LOG2E, bias - biased), polynomial(_exp2, -0.5, 0.5, 4))
-        return factor / multiply_add(near, (biased.bits_as(INT32) << 23).bits_as(FLOAT32), 1)
+        power, rest = _power_and_rest(minimum(maximum(x, -88.5), 44.0), -LOG2E)
+        return factor / multiply_add(_horner(rest, polynomial(_exp2, -0.5, 0.5, 4)), power, 1)
     divisor = _quick_exp2(x * -LOG2E, 4) + 1
     guess = _avx512("rcp14", divisor)
     # An infinite divisor makes the error NaN, which `minimum` drops.
@@ -263,18 +266,15 @@ def _log2_erfc(x: float) -> float:
 
 
 def tanh(x: Val) -> Val:
-    """m / (m + 2), where m = exp(2 |x|) - 1 is accurate near 0 too."""
-    size, bias = minimum(absolute(x), 10.0), _WHOLE + 127
-    biased = multiply_add(size, 2 * LOG2E, bias)
-    rest = multiply_add(size, 2 * LOG2E, bias - biased)
+    """tanh(|x|) is m / (m + 2), where m = exp(2 |x|) - 1 is accurate near 0 too."""
+    power, rest = _power_and_rest(minimum(absolute(x), 10.0), 2 * LOG2E)
     near = rest * _horner(rest, [LN2 * c for c in polynomial(_exp2m1_over, -0.5, 0.5, 4)])
-    power = (biased.bits_as(INT32) << 23).bits_as(FLOAT32)
     m = multiply_add(near, power, power - 1)
     return with_sign(m / (m + 2), x)
 
 
 def tanh_of_softplus(x: Val) -> Val:
-    """As in Mish. Here exp(2 * softplus(x)) - 1 takes no logarithm."""
+    """tanh(softplus(x)), as in Mish. exp(2 * softplus(x)) - 1 takes no logarithm."""
     power = exp(minimum(x, 10.0))
     m = power * (power + 2)
     return m / (m + 2)

@@ -22,7 +22,8 @@ _NEAREST, _DOWN = 8, 9
 """AVX-512's rounding modes."""
 _GRID = 2.0**-23
 _UNDER_HALF = 0.5 - 2.0**-54
-"""Adding this and truncating rounds halves away from zero. With 0.5, the float below would too."""
+"""The float64 just below a half. Adding it and truncating rounds halves away from zero, and
+unlike 0.5 does not round up the float below a half."""
 
 
 class Scaling(Enum):
@@ -41,7 +42,7 @@ class Scaling(Enum):
     FLOAT = auto()
     """ONNX's: one float32 factor, and a bias too if that is added as a float."""
     DOUBLE = auto()
-    """That of TFLite's fully connected layer: the low and the high word of a float64 factor."""
+    """The scaling of TFLite's fully connected layer: both words of a float64 factor, low first."""
 
 
 SCALING_CYCLES = {

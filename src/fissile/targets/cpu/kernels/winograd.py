@@ -76,7 +76,7 @@ def _tile_count(context: Context[Conv], axes: Sequence[TileAxis]) -> int:
 
 
 def _offer(context: Context[Conv], axes: tuple[TileAxis, TileAxis], share: float) -> Offer:
-    """Unless the weights stay in L2, a chunk's scratch takes about that `share` of it."""
+    """An offer whose chunks take about that `share` of L2, unless the weights stay there."""
     machine, w, groups = context.machine, context.types[1], context.op.groups
     (rows, columns), filters, depth, lanes = axes, w.shape[0] // groups, w.shape[1], machine.lanes
     batch, deep = typical(context.result.shape[0]), list(map(typical, context.result.shape[2:-2]))

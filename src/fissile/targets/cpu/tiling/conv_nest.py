@@ -21,7 +21,7 @@ from fissile.targets.cpu.tiling.tile import RegisterTile
 from fissile.targets.cpu.tiling.window import Phase, Planes, WindowAxis, WindowRow, window_rows
 
 SHORT_ROW = 48
-"""In a row of fewer pixels, it shows that the last tiles are not full."""
+"""A short row has fewer pixels than this, so a last tile that is not full costs much of it."""
 _MOST_LENGTHS = 3
 """Each length of run is another copy of a tile's code."""
 _Pixels = TypeVar("_Pixels")

@@ -33,8 +33,10 @@ def runs(code: Code, span: Range, longest: int) -> Iterator[tuple[Int, int]]:
 
 
 def even_runs(code: Code, span: Range, lengths: Sequence[int]) -> Iterator[tuple[Int, int]]:
-    """As `runs`, for a size that arrives at run time. `lengths` has, longest first, the longest
-    that a run may be and all that `run_lengths` can give."""
+    """Runs of nearly equal length, as `runs` gives, for a size that arrives at run time.
+
+    `lengths` has, longest first, the longest that a run may be and all that `run_lengths` can give.
+    """
     start, left = span.start, ceil_div(span.size, lengths[0])
     for length in lengths:
         # There are as many of this length as leave each of the others one pixel less.

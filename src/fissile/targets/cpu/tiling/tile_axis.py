@@ -53,7 +53,7 @@ class TileAxis:
 
     @property
     def period(self) -> int:
-        """So many outputs in a row make whole tiles."""
+        """The period is the fewest consecutive outputs that make whole tiles."""
         return self.size * self.step
 
     def count(self, extent: Int) -> Int:

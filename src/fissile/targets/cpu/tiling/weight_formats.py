@@ -72,14 +72,10 @@ class WeightFormat:
         yield at.load(lanes)
 
 
-def _widens_float16(machine: Machine) -> bool:
-    return machine.has("f16c") or machine.is_arm64
-
-
 class _Float16(WeightFormat):
     def load(self, at: Pointer, lanes: int) -> Iterator[Val]:
         stored = at.load(lanes)
-        if _widens_float16(at.code.machine):
+        if at.code.machine.converts_float16:
             yield stored.to(FLOAT32)
             return
         bits = stored.bits_as(INT16).to(INT32)
@@ -169,7 +165,7 @@ def exact_format(floats: Array, machine: Machine) -> WeightFormat:
         with np.errstate(all="ignore"):
             return np.array_equal(part.astype(form.word), part)
 
-    tried = [BFLOAT16, *[FORMATS["float16"]] * _widens_float16(machine)]
+    tried = [BFLOAT16, *[FORMATS["float16"]] * machine.converts_float16]
     exact = (form for form in tried if fits(form, floats[:1]) and fits(form, floats))
     return next(exact, FORMATS["float32"])
 
